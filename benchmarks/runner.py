@@ -1,0 +1,83 @@
+"""Times one workload, ours and its peers, and checks that they agree."""
+
+import dataclasses
+import sys
+
+from jax import Array
+
+from benchmarks.agreement import as_arrays, error_between
+from benchmarks.case import Case, Peer, Workload, jitted
+from benchmarks.timing import Timing, measure
+
+XLA_FORM = "our XLA form"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    libraries: frozenset[str]  # whose peers run
+    implementation: str | None
+    xla_form: bool
+    show_kernels: bool
+    show_peers: bool
+
+
+@dataclasses.dataclass
+class Row:
+    """What was measured. A time is None where the call failed, and `errors` fail the run."""
+
+    workload: Workload
+    floor_us: float | None = None
+    ours: Timing | None = None
+    others_us: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+    def fastest(self, *, with_xla_form: bool = False) -> tuple[str, float] | None:
+        times = [
+            (name, us)
+            for name, us in self.others_us.items()
+            if us is not None and (with_xla_form or name != XLA_FORM)
+        ]
+        return min(times, key=lambda entry: entry[1], default=None)
+
+
+def run(workload: Workload, options: Options) -> Row:
+    row = Row(workload)
+    try:
+        case = workload.build()
+        row.floor_us = case.floor_us
+        call = jitted(case.ours, *case.inputs, implementation=options.implementation)
+        row.ours, result = measure(call)
+    except Exception as error:  # the other rows are still worth their time
+        row.errors.append(f"ours failed: {summarise(error)}")
+        return row
+
+    ours = as_arrays(result)
+    for peer in _peers(case, options):
+        try:
+            row.others_us[peer.name], theirs = _run_peer(peer)
+        except Exception as error:  # peers run out of memory, or refuse a shape or a dtype
+            row.others_us[peer.name] = None
+            print(f"{workload.label}: {peer.name} failed: {summarise(error)}", file=sys.stderr)
+            continue
+        gap = error_between(ours, theirs, None if peer.same_ties else case.digest, case.inputs)
+        if not gap <= case.tolerance:
+            row.errors.append(f"differs from {peer.name} by {gap:.2g} > {case.tolerance:.2g}")
+    return row
+
+
+def summarise(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _peers(case: Case, options: Options) -> list[Peer]:
+    peers = [peer for peer in case.peers if peer.library in options.libraries]
+    if options.xla_form:
+        call = jitted(case.ours, *case.inputs, implementation="xla")
+        peers.insert(0, Peer(XLA_FORM, "jax", lambda: call, same_ties=case.same_ties))
+    return peers
+
+
+def _run_peer(peer: Peer) -> tuple[float, list[Array]]:
+    timing, result = measure(peer.prepare())
+    arrays = as_arrays(result)
+    return timing.us, as_arrays(peer.finish(*arrays)) if peer.finish else arrays

@@ -1,0 +1,164 @@
+"""Every workload, one a line: for a GPU, for a CPU, and tiny ones that only show that all runs."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from jax.numpy import bfloat16, float32
+
+from benchmarks.attention import SparseAttention
+from benchmarks.case import Workload
+from benchmarks.packing import RebuildPadding
+from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, uniform
+from benchmarks.ranking import RankAttention
+from benchmarks.selection import KthValue, Median, TopK, TopKMask
+from benchmarks.tokens import PruneTokens
+
+Scale = Literal["gpu", "cpu", "smoke"]
+
+_DOCUMENTS = (4, 4096, 12, 64)
+_CITATIONS = (1, 169_343, 8, 32)
+
+_GPU: dict[str, Sequence[Workload]] = {
+    "kthvalue": [
+        KthValue((1, 2**26), target_us=130),
+        KthValue((64, 131072), target_us=32),
+        KthValue((256, 151936), 50, bfloat16, largest=True, target_us=50),
+        KthValue((4096, 4096), target_us=55),
+        KthValue((4096, 4096), axis=0, target_us=90),
+        KthValue((131072, 128), target_us=75),
+        KthValue((2**20, 25), target_us=80),
+        KthValue((32, 1000), 100, target_us=5),
+    ],
+    "top_k": [
+        TopK((64, 131072), 50, target_us=28),
+        TopK((64, 131072), 2048, target_us=45),
+        TopK((1, 131072), 50, target_us=10),
+        TopK((256, 151936), 50, bfloat16, target_us=55),
+        TopK((4096, 4096), 64, target_us=45),
+        TopK((65536, 256), 8, target_us=50),
+        TopK((256, 32768), 8192, target_us=110),
+    ],
+    "median": [
+        Median((1, 2**24)),
+        Median((64, 131072)),
+        Median((4096, 4096)),
+        Median((131072, 128)),
+    ],
+    "top_k_mask": [
+        TopKMask((1, 2**24), 2**23, bfloat16),
+        TopKMask((256, 151936), 50, bfloat16),
+        TopKMask((4096, 4096), 2048),
+        TopKMask((65536, 256), 8),
+    ],
+    "prune_tokens": [
+        PruneTokens((32, 12, 512, 768), 256, float32, "full", target_us=290),
+        PruneTokens((32, 12, 512, 768), 256, mask="key", target_us=84),
+        PruneTokens((256, 12, 197, 768), 138, target_us=128),
+        PruneTokens((8, 16, 577, 1024), 288, target_us=42),
+        PruneTokens((2, 16, 4096, 2048), 1024, target_us=375),
+        PruneTokens((1, 12, 128, 768), 64, float32, "full", target_us=7),
+    ],
+    "sparse_attention": [
+        SparseAttention(WINDOW, _DOCUMENTS, target_us=120),
+        SparseAttention(WINDOW, _DOCUMENTS, backward=True, target_us=440),
+        SparseAttention(BIGBIRD, _DOCUMENTS, target_us=80),
+        SparseAttention(STRIDED, _DOCUMENTS, target_us=225),
+        SparseAttention(FIXED, (1, 16384, 16, 128), target_us=330),
+        SparseAttention(uniform(0.01), _DOCUMENTS, target_us=300),
+        SparseAttention(uniform(0.01), _DOCUMENTS, backward=True, target_us=1200),
+        SparseAttention(uniform(0.1), _DOCUMENTS, target_us=500),
+        SparseAttention(uniform(0.1), (16, 512, 16, 64), float32, target_us=150),
+        SparseAttention(GRAPH, _CITATIONS, float32, target_us=1800),
+        SparseAttention(GRAPH, _CITATIONS, float32, backward=True, target_us=5800),
+        SparseAttention(GRAPH, _CITATIONS, target_us=950),
+    ],
+    "rebuild_padding": [
+        RebuildPadding(8, 4096, target_us=2),
+        RebuildPadding(256, 7168, target_us=3.5),
+        RebuildPadding(256, 7168, speculative=True, target_us=10),
+        RebuildPadding(2048, 8192, speculative=True, target_us=95),
+    ],
+    "rank_attention": [
+        RankAttention(2048, 128, 64, 3, target_us=6),
+        RankAttention(2048, 128, 64, 3, backward=True, target_us=20),
+        RankAttention(65536, 128, 128, 3, target_us=55),
+        RankAttention(65536, 128, 128, 3, backward=True, target_us=190),
+        RankAttention(16384, 512, 256, 3, bfloat16, target_us=40),
+        RankAttention(16384, 512, 256, 3, bfloat16, backward=True, target_us=150),
+        RankAttention(32768, 64, 64, 8, target_us=40),
+        RankAttention(32768, 64, 64, 8, backward=True, target_us=140),
+    ],
+    "distributions": [
+        KthValue((131072, 128)),
+        KthValue((4096, 4096)),
+        KthValue((4, 2**22)),
+        Median((131072, 128)),
+        Median((4096, 4096)),
+        Median((4, 2**22)),
+        TopK((131072, 128), 8),
+        TopK((4096, 4096), 64),
+        TopK((4, 2**22), 50),
+    ],
+}
+
+_CPU: dict[str, Sequence[Workload]] = {
+    "kthvalue": [
+        KthValue((1, 2**22), target_ratio=5),
+        KthValue((1024, 4096), target_ratio=5),
+        KthValue((32768, 128), target_ratio=5),
+        KthValue((32, 131072), 50, largest=True),
+    ],
+    "top_k": [TopK((32, 131072), 50, target_ratio=2)],
+    "median": [
+        Median((1, 2**22)),
+        Median((1024, 4096)),
+        Median((32768, 128)),
+    ],
+    "top_k_mask": [
+        TopKMask((1, 2**20), 2**19),
+        TopKMask((32, 131072), 50),
+    ],
+    "prune_tokens": [
+        PruneTokens((2, 12, 512, 768), 256, float32, "full"),
+        PruneTokens((16, 12, 197, 768), 138, float32),
+    ],
+    "sparse_attention": [
+        SparseAttention(WINDOW, (1, 2048, 2, 64), float32, target_ratio=2),
+        SparseAttention(GRAPH, (1, 20_000, 8, 32), float32, target_ratio=2),
+        SparseAttention(uniform(0.01), (1, 2048, 2, 64), float32, backward=True),
+    ],
+    "rebuild_padding": [
+        RebuildPadding(64, 4096),
+        RebuildPadding(64, 4096, speculative=True),
+    ],
+    "rank_attention": [
+        RankAttention(2048, 128, 64, 3),
+        RankAttention(2048, 128, 64, 3, backward=True),
+    ],
+    "distributions": [
+        KthValue((8192, 128)),
+        KthValue((256, 4096)),
+        KthValue((1, 2**20)),
+        Median((8192, 128)),
+        Median((256, 4096)),
+        Median((1, 2**20)),
+        TopK((8192, 128), 8),
+        TopK((256, 4096), 64),
+        TopK((1, 2**20), 50),
+    ],
+}
+
+_SMOKE: dict[str, Sequence[Workload]] = {
+    "kthvalue": [KthValue((5, 301), 7, bfloat16, largest=True)],
+    "top_k": [TopK((301, 5), 7, axis=0)],
+    "median": [Median((5, 300))],
+    "top_k_mask": [TopKMask((5, 301), 40, bfloat16)],
+    "prune_tokens": [PruneTokens((2, 3, 37, 8), 11, float32, "full")],
+    "sparse_attention": [SparseAttention(uniform(0.1), (2, 128, 2, 16), float32, backward=True)],
+    "rebuild_padding": [RebuildPadding(16, 24, speculative=True)],
+    "rank_attention": [RankAttention(50, 8, 4, 3, backward=True)],
+    "distributions": [TopK((5, 301), 7)],
+}
+
+WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
+OPERATORS = [name for name in _GPU if name != "distributions"]

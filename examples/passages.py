@@ -1,0 +1,60 @@
+"""Passages of unequal length on unrelated subjects, written for these examples."""
+
+PASSAGES = [
+    "A sourdough starter is a paste of flour and water in which wild yeasts and lactic acid "
+    "bacteria live side by side. The baker feeds it every day, throws part of it away, and waits "
+    "until it has doubled before mixing the dough. The yeasts make the gas that lifts the loaf, "
+    "while the bacteria make the acids that give it a sour taste and help it to keep. A long, cold "
+    "rise in the refrigerator deepens the flavour and makes the dough easier to score. The loaf is "
+    "then baked in a very hot oven, at first under a lid, because steam keeps the crust soft for "
+    "long enough to let the bread expand. Once the lid comes off, the crust dries and browns. It "
+    "is tempting to cut the bread at once, but the crumb is still setting and needs an hour to "
+    "cool.",
+    "Tides rise and fall because the Moon pulls harder on the near side of the Earth than on the "
+    "far side. The Sun has a similar but weaker effect. When the two line up, at new moon and at "
+    "full moon, the range is at its greatest, and sailors speak of spring tides. The shape of the "
+    "coast matters as much as the sky does: a long bay that narrows like a funnel can raise the "
+    "water by more than ten metres, while an enclosed sea hardly moves at all. Harbour masters "
+    "therefore publish tables for each port, and the captain of a deep ship plans the arrival "
+    "around them.",
+    "When a database receives a query, it does not simply run the text from left to right. A "
+    "planner first lists the ways in which the tables could be read and joined, and estimates the "
+    "cost of each from statistics about the data. An index lets it jump to a few matching rows, "
+    "but if most rows match, it is cheaper to scan the whole table in order. The estimates go "
+    "wrong when the statistics are stale or when two columns are correlated, and a query that took "
+    "milliseconds yesterday may take minutes today. The usual cure is to look at the chosen plan, "
+    "compare the expected row counts with the real ones, and refresh the statistics. Adding "
+    "another index should come last, since every index slows down each write to the table and "
+    "takes up room in memory that other queries could have used.",
+    "A honeybee that has found a good patch of flowers returns to the hive and dances on the "
+    "comb. The angle of her run tells the other workers the direction of the food relative to the "
+    "sun, and its duration tells them the distance. They follow her in the dark, pick up the scent "
+    "of the blossoms from her body, and fly out to look for themselves. A swarm chooses its new "
+    "home in much the same way, with scouts dancing for rival sites until one of them wins.",
+    "A central bank raises interest rates when prices are climbing too quickly. Dearer loans "
+    "persuade households to put off buying houses and cars, and firms to delay building factories "
+    "and hiring staff. As demand cools, shops find it harder to raise their prices. The difficulty "
+    "is that all this takes a year or more, so the bank must act on a forecast and not on what it "
+    "can see. If it tightens too little, people come to expect inflation and write it into their "
+    "wage demands. If it tightens too much, it causes a recession that was never needed. Savers "
+    "welcome the higher rates, while families with large mortgages feel the pain first, which is "
+    "why the decision is rarely popular with everyone.",
+    "The violin has four strings, tuned a fifth apart, and no frets to guide the fingers. Its "
+    "sound begins when the hair of the bow, made sticky with rosin, catches a string and lets it "
+    "slip hundreds of times a second. The bridge passes the vibration to a thin plate of spruce, "
+    "and a small post inside carries it to the maple back. Beginners spend months learning to draw "
+    "a straight bow, and years learning to play in tune. In an orchestra the violins are split "
+    "into two sections, of which the first usually carries the melody.",
+    "Training for a marathon is mostly a matter of running slowly and often. The weekly long run "
+    "grows by a little at a time, which teaches the muscles to burn fat and gives the tendons and "
+    "bones time to adapt. One faster session a week is enough for most people, and more than that "
+    "tends to end in injury. In the last two or three weeks the distance is cut sharply, so that "
+    "the runner reaches the start line rested. On the day itself the commonest mistake is to set "
+    "off too fast. The body stores only enough sugar for about thirty kilometres, and those who "
+    "spend it early, or forget to eat and drink along the way, often have to walk to the finish.",
+    "A glacier forms where more snow falls in winter than melts in summer. Over the years the "
+    "lower layers are pressed into ice, which creeps downhill under its own weight. Rocks frozen "
+    "into its base grind the valley into the shape of a trough, and the rubble is left in ridges "
+    "where the ice ends. Most mountain glaciers are now retreating, and the towns below them worry "
+    "about their summer water.",
+]
