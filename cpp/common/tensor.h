@@ -1,0 +1,129 @@
+// How kernels see a buffer: a batch of strided examples. Nothing here knows of XLA.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define HOST_DEVICE inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define NO_UNROLL _Pragma("unroll 1")
+#else
+#define NO_UNROLL
+#endif
+
+namespace jax_prune {
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+template <class T, class U>
+HOST_DEVICE constexpr T ceil_div(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+template <class T, class U>
+HOST_DEVICE constexpr T round_up(T a, U b) {
+  return ceil_div(a, b) * b;
+}
+
+HOST_DEVICE constexpr int ceil_log2(int64_t n) {
+  int log = 0;
+  while (int64_t{1} << log < n) ++log;
+  return log;
+}
+
+enum class DType : uint8_t { kNone, kBool, kSigned, kUnsigned, kF16, kBF16, kF32, kF64, kOther };
+
+// Maps an example's number to an offset. An axis that is broadcast has stride 0.
+struct BatchMap {
+  static constexpr int kMaxAxes = 6;
+  struct Axis {
+    int64_t stride = 0, size = 1;
+  };
+
+  int last = 0;
+  Axis axes[kMaxAxes];  // the fastest first
+
+  HOST_DEVICE int64_t operator()(int64_t example) const {
+    if (last == 0) return example * axes[0].stride;
+    int64_t offset = 0;
+    NO_UNROLL for (int a = 0; a != last; ++a) {
+      const int64_t rest = static_cast<uint64_t>(example) / axes[a].size;
+      offset += (example - rest * axes[a].size) * axes[a].stride;
+      example = rest;
+    }
+    return offset + example * axes[last].stride;
+  }
+
+  // Adds a slower axis. Axes that continue each other become one, which spares a division.
+  void add_axis(int64_t size, int64_t stride) {
+    Axis& axis = axes[last];
+    if (size <= 1) return;
+    if (axis.size == 1) {
+      axis = {stride, size};
+    } else if (stride == axis.stride * axis.size) {
+      axis.size *= size;
+    } else {
+      require(last + 1 < kMaxAxes, "too many batch axes that broadcast in different ways");
+      axes[++last] = {stride, size};
+    }
+  }
+};
+
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kNone;  // kNone for an optional buffer that was left out
+  int itemsize = 0;
+  int64_t elements = 0;  // in the whole buffer
+  int64_t size[3] = {1, 1, 1};
+  int64_t stride[3] = {0, 0, 0};  // in elements; 0 on an axis of size 1
+  BatchMap batch;
+
+  HOST_DEVICE explicit operator bool() const { return dtype != DType::kNone; }
+
+  template <class T>
+  HOST_DEVICE T* example(int64_t number) const {
+    return static_cast<T*>(data) + batch(number);
+  }
+};
+
+// The examples, in groups that add to the same result because they share an operand.
+struct Groups {
+  int64_t count = 1, members = 1;
+  BatchMap first, member_offset;
+
+  HOST_DEVICE int64_t example(int64_t group, int64_t member) const {
+    return first(group) + member_offset(member);
+  }
+};
+
+// Uninitialised memory for one call, aligned to 16 bytes.
+struct Scratch {
+  char* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// Calls `visit` with a value of the unsigned type that has `bytes` bytes.
+template <class Visitor>
+void visit_width(int bytes, Visitor&& visit) {
+  switch (bytes) {
+    case 1:
+      return visit(uint8_t{});
+    case 2:
+      return visit(uint16_t{});
+    case 4:
+      return visit(uint32_t{});
+    case 8:
+      return visit(uint64_t{});
+  }
+  throw std::invalid_argument("no kernel for elements of " + std::to_string(bytes) + " bytes");
+}
+
+}  // namespace jax_prune

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/tensor.h"
+
+namespace jax_prune::cuda {
+
+struct RankAttention {
+  int64_t examples;
+  int64_t outputs;  // columns of the result
+  bool full_precision;
+  Tensor x;            // [items, features]
+  Tensor rank_offset;  // [items, 2 * ranks + 1]
+  Tensor kernel;       // [ranks, ranks, features * outputs]
+};
+
+struct RankGradients {
+  Tensor d_out;
+  Tensor d_x;            // optional; in the type of sums
+  Tensor d_kernel;       // optional
+  Groups kernel_groups;  // the examples that add to one gradient of the kernel
+  Scratch scratch;       // for as many partial sums of that as fit
+};
+
+void rank_attention(const RankAttention& attention, const Tensor& out, cudaStream_t stream);
+
+void rank_attention_grad(const RankAttention& attention, const RankGradients& gradients,
+                         cudaStream_t stream);
+
+}  // namespace jax_prune::cuda

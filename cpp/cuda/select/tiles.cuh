@@ -1,0 +1,255 @@
+// Where entries come from. A source hands each thread tiles: N keys in registers, a bit mask of
+// the valid ones, and their indices on demand.
+#pragma once
+
+#include "common/selection.h"
+#include "cuda/select/carry.cuh"
+#include "cuda/select/entry.cuh"
+#include "cuda/select/team.cuh"
+
+namespace jax_prune::cuda {
+
+__device__ inline bool has_bit(uint32_t mask, int bit) { return mask & (1u << bit); }
+
+// The bit mask of the items for which `test(i)` holds.
+template <int N, class Test>
+__device__ uint32_t mask_of(Test test) {
+  uint32_t mask = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (test(i)) mask |= 1u << i;
+  }
+  return mask;
+}
+
+// The tile's valid items whose key is less than `bound`.
+template <class Tile, class Key>
+__device__ uint32_t mask_below(const Tile& tile, Key bound) {
+  if (bound == 0) return 0;
+  uint32_t at_least = 0;
+#pragma unroll
+  for (int i = Tile::kSize - 1; i >= 0; --i) at_least = shift_in_carry(at_least, tile.keys[i], -bound);
+  return tile.valid & ~at_least;
+}
+
+// The tile's valid items that lie before `bound`.
+template <class Tile, class Key>
+__device__ uint32_t mask_before(const Tile& tile, Entry<Key> bound) {
+  constexpr int N = Tile::kSize;
+  if (bound.is_end()) return tile.valid;
+  if (bound.index != 0 && tile.ends_before(bound.index)) {
+    if (++bound.key == 0) return tile.valid;
+  } else if (bound.index != 0 && !tile.starts_from(bound.index)) {  // the bound splits a tie here
+    const auto indices = tile.indices();
+    return tile.valid &
+           mask_of<N>([&](int i) { return Entry<Key>{indices[i], tile.keys[i]} < bound; });
+  }
+  return mask_below(tile, bound.key);
+}
+
+// Entries that a thread holds already. It is its own source.
+template <class Key, int N>
+struct HeldTile {
+  static constexpr int kSize = N;
+
+  Vector<Key, N> keys;
+  Vector<uint32_t, N> held_indices;
+  uint32_t valid = 0;
+
+  __device__ void set(int i, Entry<Key> entry, bool is_valid) {
+    keys[i] = entry.key;
+    held_indices[i] = entry.index;
+    valid |= uint32_t{is_valid} << i;
+  }
+
+  __device__ const Vector<uint32_t, N>& indices() const { return held_indices; }
+  __device__ bool ends_before(uint32_t) const { return false; }
+  __device__ bool starts_from(uint32_t) const { return false; }
+
+  template <class Visitor>
+  __device__ void for_each_tile(const Team&, Visitor visit) const {
+    if (valid) visit(*this);
+  }
+};
+
+// What a kernel reads. Compiling it for each case keeps the common one in fewer registers.
+enum class Reads {
+  kContiguous,  // rows of the input whose elements are adjacent
+  kStrided,     // any rows of the input
+  kLists,       // lists drawn from them
+};
+
+// A row in global memory: one of the input, or a list of keys and indices drawn from one.
+template <class Bits>
+struct Row {
+  using Key = KeyOf<Bits>;
+  static constexpr int kPerVector = kVectorBytes / sizeof(Bits);
+
+  const Bits* data;
+  int64_t stride = 1;
+  uint32_t length;
+  KeyCodec<Bits> codec;
+  const uint8_t* where = nullptr;
+  int64_t where_stride = 0;
+  const uint32_t* listed_indices = nullptr;
+  // Tiles begin `head` elements before the row, so that odd rows take 16-byte loads too.
+  uint32_t head = 0;
+  bool may_overrun = true;  // whether the vectors at the row's ends lie inside the buffer
+
+  __device__ Row(const Selection& selection, int64_t row, Reads reads = Reads::kStrided)
+      : data(selection.x.example<Bits>(row)),
+        stride(reads == Reads::kContiguous ? 1 : selection.x.stride[0]),
+        length(selection.length),
+        codec(selection.x.dtype, selection.largest) {
+    if (selection.where) {
+      where = selection.where.example<uint8_t>(row);
+      where_stride = selection.where.stride[0];
+    }
+    if (stride == 1) head = reinterpret_cast<uintptr_t>(data) / sizeof(Bits) % kPerVector;
+    const int64_t start = data - static_cast<const Bits*>(selection.x.data) - head;
+    may_overrun = start >= 0 && start + round_up(head + length, kPerVector) <= selection.x.elements;
+  }
+
+  // A list, whose arrays are aligned and padded to whole vectors.
+  __device__ Row(const Bits* keys, const uint32_t* indices, uint32_t count)
+      : data(keys), length(count), listed_indices(indices) {}
+
+  __device__ bool allows(uint32_t position) const {
+    return !where || where[position * where_stride];
+  }
+
+  __device__ Entry<Key> entry(uint32_t position) const {
+    const uint32_t index = listed_indices ? listed_indices[position] : position;
+    return {index, codec.key(data[position * stride])};
+  }
+
+  template <int N>
+  struct Tile {
+    static constexpr int kSize = N;
+
+    const Row& row;
+    uint32_t first, step;  // positions before the row wrap round, and so lie past its end
+    Vector<Key, N> keys;
+    uint32_t valid;
+
+    __device__ uint32_t position(int i) const {
+      return first + i / kPerVector * step + i % kPerVector;
+    }
+
+    __device__ Vector<uint32_t, N> indices() const {
+      Vector<uint32_t, N> indices;
+#pragma unroll
+      for (int i = 0; i < N; ++i) indices[i] = position(i);
+      if (row.listed_indices) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (has_bit(valid, i)) indices[i] = row.listed_indices[indices[i]];
+        }
+      }
+      return indices;
+    }
+
+    __device__ bool ends_before(uint32_t index) const {
+      return !row.listed_indices && position(N - 1) < index;
+    }
+
+    __device__ bool starts_from(uint32_t index) const {
+      return !row.listed_indices && first >= index && first < row.length;
+    }
+  };
+
+  // Loads N / kPerVector vectors, `step` elements apart, from `offset` elements behind the head.
+  template <int N>
+  __device__ Tile<N> load(uint32_t offset, uint32_t step) const {
+    constexpr int kVectors = N / kPerVector;
+    using Loaded = Vector<Bits, kPerVector>;
+    Tile<N> tile{*this, offset - head, step};
+    Vector<Loaded, kVectors> vectors = {};
+    const bool is_inside = tile.first < length && tile.position(N - 1) < length;
+    const Bits* start = data + (int64_t{offset} - head) * stride;
+
+    tile.valid = is_inside ? ~0u >> (32 - N) : mask_inside(tile);
+    if (stride == 1 && (is_inside || may_overrun)) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        constexpr uint32_t kOneVector = (1u << kPerVector) - 1;
+        if (tile.valid & kOneVector << v * kPerVector) vectors[v] = Loaded::load(start + v * step);
+      }
+    } else {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const Bits* element = start + v * step * stride;
+#pragma unroll
+        for (int i = 0; i < kPerVector; ++i, element += stride) {
+          if (has_bit(tile.valid, v * kPerVector + i)) vectors[v][i] = *element;
+        }
+      }
+    }
+    if (where && tile.valid) tile.valid = mask_allowed(tile, is_inside);
+    tile.keys = codec.keys(bit_cast<Vector<Bits, N>>(vectors));
+    return tile;
+  }
+
+  template <class Visitor>
+  __device__ void for_each_tile(const Team& team, Visitor visit) const {
+    constexpr int kItems = sizeof(Bits) == 8 ? 8 : 16;
+    for (uint32_t offset = team.member * kPerVector; offset < head + length;
+         offset += team.size * kItems) {
+      visit(load<kItems>(offset, team.size * kPerVector));
+    }
+  }
+
+ private:
+  template <int N>
+  __device__ uint32_t mask_inside(const Tile<N>& tile) const {
+    uint32_t mask = 0;
+#pragma unroll
+    for (int i = 0; i < N; i += kPerVector) {
+      // The head keeps `end` and the shifted position from wrapping round.
+      const uint32_t end = length + head, from = min(tile.position(i) + head, end);
+      mask |= ((1u << min(end - from, uint32_t{kPerVector})) - 1) << i;
+    }
+    return tile.first + head == 0 ? mask & ~0u << head : mask;
+  }
+
+  template <int N>
+  __device__ uint32_t mask_allowed(const Tile<N>& tile, bool is_inside) const {
+    if constexpr (kPerVector >= 4) {
+      if (is_inside && where_stride == 1 && Vector<uint8_t, 4>::fits(where + tile.first)) {
+        uint32_t mask = 0;
+#pragma unroll
+        for (int i = 0; i < N; i += 4) {
+          const auto bytes = *reinterpret_cast<const uint32_t*>(where + tile.position(i));
+          mask |= (bytes * 0x01020408 >> 24) << i;  // gathers the four lowest bits
+        }
+        return mask;
+      }
+    }
+    uint32_t mask = 0;
+#pragma unroll 4
+    for (int i = 0; i < N; ++i) {
+      mask |= uint32_t{where[min(tile.position(i), length - 1) * where_stride]} << i;
+    }
+    return tile.valid & mask;
+  }
+};
+
+// Calls `visit` with the `Reads` of a kernel that follows `levels` levels of sifting, as a constant.
+template <class Visitor>
+void visit_reads(const Selection& selection, int levels, Visitor visit) {
+  if (levels > 0) return visit(std::integral_constant<Reads, Reads::kLists>{});
+  if (selection.x.stride[0] > 1) return visit(std::integral_constant<Reads, Reads::kStrided>{});
+  visit(std::integral_constant<Reads, Reads::kContiguous>{});
+}
+
+// Whether the tile holds a NaN, for a row in rising order.
+template <class Bits, class Tile>
+__device__ bool holds_nan(const Selection& selection, const Tile& tile) {
+  if (selection.goal != Goal::kRankAndNext || selection.x.dtype < DType::kF16) return false;
+  KeyOf<Bits> greatest = 0;
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) greatest = max(greatest, tile.keys[i]);
+  return greatest == KeyCodec<Bits>::kMaxKey && mask_below(tile, greatest) != tile.valid;
+}
+
+}  // namespace jax_prune::cuda

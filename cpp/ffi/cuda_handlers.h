@@ -1,0 +1,21 @@
+// Each handler checks its buffers and calls down to the kernels of the same name.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "ffi/call.h"
+
+namespace jax_prune::cuda_handlers {
+
+void kthvalue(const Call& call, cudaStream_t stream);
+void top_k(const Call& call, cudaStream_t stream);
+void take_rows(const Call& call, cudaStream_t stream);
+void rebuild_padding(const Call& call, cudaStream_t stream);
+void token_scores(const Call& call, cudaStream_t stream);
+void sparse_attention(const Call& call, cudaStream_t stream);
+void sparse_attention_weights(const Call& call, cudaStream_t stream);
+void sparse_attention_grad(const Call& call, cudaStream_t stream);
+void rank_attention(const Call& call, cudaStream_t stream);
+void rank_attention_grad(const Call& call, cudaStream_t stream);
+
+}  // namespace jax_prune::cuda_handlers

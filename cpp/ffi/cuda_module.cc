@@ -1,0 +1,60 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "cuda/scores/token_scores.h"
+#include "cuda/select/select.h"
+#include "ffi/cuda_handlers.h"
+
+namespace jax_prune {
+namespace {
+
+namespace nb = nanobind;
+
+template <auto kFunction>
+nb::capsule capsule() {
+  return nb::capsule(reinterpret_cast<void*>(
+      &handler<kFunction, ffi::PlatformStream<cudaStream_t>, ffi::Traits::kCmdBufferCompatible>));
+}
+
+nb::dict handlers() {
+  using namespace cuda_handlers;
+  nb::dict all;
+  all["kthvalue"] = capsule<kthvalue>();
+  all["top_k"] = capsule<top_k>();
+  all["take_rows"] = capsule<take_rows>();
+  all["rebuild_padding"] = capsule<rebuild_padding>();
+  all["token_scores"] = capsule<token_scores>();
+  all["sparse_attention"] = capsule<sparse_attention>();
+  all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
+  all["sparse_attention_grad"] = capsule<sparse_attention_grad>();
+  all["rank_attention"] = capsule<rank_attention>();
+  all["rank_attention_grad"] = capsule<rank_attention_grad>();
+  return all;
+}
+
+// Why this machine's GPUs cannot run the kernels. A machine without any may lower for another.
+std::string device_problem() {
+  int driver = 0, devices = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "";
+  const cudaError_t status = cudaGetDeviceCount(&devices);
+  if (status == cudaErrorNoDevice) return "";
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  for (int device = 0; device < devices; ++device) {
+    int major = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    if (major < 8) return "GPU " + std::to_string(device) + " is older than compute capability 8.0";
+  }
+  return "";
+}
+
+}  // namespace
+
+NB_MODULE(_jax_prune_cuda, module) {
+  module.def("handlers", handlers);
+  module.def("device_problem", device_problem);
+  module.def("select_scratch_bytes", cuda::select_scratch_bytes);
+  module.def("token_scores_scratch_bytes", cuda::token_scores_scratch_bytes);
+}
+
+}  // namespace jax_prune

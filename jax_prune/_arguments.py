@@ -1,0 +1,214 @@
+"""Converts and checks the arguments of public functions."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_prune._core.batch import Shape
+
+INT32_MAX = 2**31 - 1
+_FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+
+# What `read` returns: NumPy for input from the host, whose values can be checked at no cost.
+Input = Any
+
+
+def read(name: str, value: Any) -> Input:
+    """A JAX array as it is, and anything else as a NumPy array with all its precision."""
+    if isinstance(value, Array | np.ndarray):
+        array = value
+    elif any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+        array = jnp.asarray(value)
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be rectangular: {error}") from None
+    if on_host(array):
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} must not be a masked array; pass its data and mask apart")
+        if array.dtype.kind in "OUSMm":
+            raise TypeError(f"{name} must be an array of numbers, got {value!r:.80}")
+    for size in array.shape:
+        check_axis_size(name, size)
+    return array
+
+
+def check_axis_size(name: str, size: Any) -> None:
+    if not jax.export.is_symbolic_dim(size) and size > INT32_MAX:
+        raise ValueError(f"an axis of {name} may hold at most 2**31 - 1 elements, got {size}")
+
+
+def on_host(array: Input) -> bool:
+    return not isinstance(array, Array)
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def array(name: str, value: Any) -> Input:
+    """`value` in the dtype that JAX gives it. An integer that would change is an error."""
+    value = read(name, value)
+    if not on_host(value):
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if dtype != value.dtype and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        check_range(name, value, limits.min, limits.max, f", as JAX narrows it to {dtype}")
+    return value.astype(dtype, copy=False)
+
+
+def floats(name: str, value: Any) -> Input:
+    converted = array(name, value)
+    if isinstance(value, list | tuple) and converted.dtype.kind in "iu":
+        converted = array(name, converted.astype(float))  # [1, 2] is how one writes [1.0, 2.0]
+    if converted.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, got {converted.dtype}"
+        )
+    return converted
+
+
+def ordered(name: str, value: Any) -> Input:
+    """An array that can be selected from."""
+    value = array(name, value)
+    if value.dtype not in _FLOATS and not _is_integer(value):
+        raise TypeError(
+            f"{name} must hold 16- to 64-bit floats or 8- to 64-bit integers, got {value.dtype}"
+        )
+    return value
+
+
+def _is_integer(value: Input) -> bool:
+    return isinstance(value.dtype, np.dtype) and value.dtype.kind in "iu"
+
+
+def integers(name: str, value: Any) -> Input:
+    """Lengths, offsets and tables. Pass them through `to_int32` under the trace."""
+    value = read(name, value)
+    if on_host(value) and value.size == 0:
+        return value.astype(np.int32)  # NumPy makes [] a float array
+    if not _is_integer(value):
+        raise TypeError(f"{name} must hold integers, got {value.dtype}")
+    if on_host(value):
+        check_range(name, value, -INT32_MAX - 1, INT32_MAX)
+        return value.astype(np.int32, copy=False)
+    return value
+
+
+def to_int32(value: Array) -> Array:
+    """Saturates, so that a huge value stays out of range instead of wrapping round into it."""
+    limits = np.iinfo(value.dtype)
+    if limits.max > INT32_MAX:
+        value = jnp.clip(value, max(limits.min, -INT32_MAX - 1), INT32_MAX)
+    return value.astype(np.int32)
+
+
+def mask(name: str, value: Any) -> Input | None:
+    """Pass the result through `to_bool` under the trace."""
+    if value is None:
+        return None
+    value = read(name, value)
+    if (
+        value.dtype != np.bool_
+        and not _is_integer(value)
+        and not (on_host(value) and not value.size)
+    ):
+        raise TypeError(
+            f"{name} must be boolean or integer, got {value.dtype}; pass `{name} >= 0` for an "
+            f"additive mask or `{name} != 0` for a 0/1 mask"
+        )
+    return value.astype(bool, copy=False) if on_host(value) else value
+
+
+def to_bool(value: Array | None, ndim: int) -> Array | None:
+    """A mask as operations take it: boolean, with leading axes of size 1 up to `ndim`."""
+    return None if value is None else with_ndim(value.astype(bool), ndim)
+
+
+def with_ndim(value: Array, ndim: int) -> Array:
+    return jnp.expand_dims(value, range(ndim - value.ndim))
+
+
+def static_int(name: str, value: Any, low: int, high: Any = INT32_MAX) -> Any:
+    """A size that is known when tracing. It may be symbolic."""
+    if jax.export.is_symbolic_dim(value):
+        return value
+    if is_traced(value):
+        raise TypeError(f"{name} sets a shape, so it must be a Python int; got a traced value")
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {value!r:.80}") from None
+    if value < low or (not jax.export.is_symbolic_dim(high) and value > high):
+        raise ValueError(f"{name} must lie in {low}..{high}, got {value}")
+    return value
+
+
+def axis(name: str, value: Any, ndim: int) -> int:
+    """An axis counted from the front."""
+    if ndim == 0:
+        raise ValueError(f"{name} is {value}, but a 0-d array has no axis")
+    return static_int(name, value, -ndim, ndim - 1) % ndim
+
+
+def check_range(name: str, value: Input, low: int, high: Any, reason: str = "") -> None:
+    """Checks values on the host. Those on a device give the invalid marker later."""
+    if on_host(value) and value.size and not jax.export.is_symbolic_dim(high):
+        for extreme in (int(value.min()), int(value.max())):
+            if not low <= extreme <= high:
+                raise ValueError(f"{name} must lie in {low}..{high}{reason}; got {extreme}")
+
+
+def check_ndim(name: str, value: Input, layout: str) -> None:
+    """`layout` names the axes, as in "..., seq, dim"."""
+    axes = layout.split(", ")
+    if value.ndim < len(axes) - 1 if "..." in axes else value.ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{layout}], got {value.shape}")
+
+
+def check_broadcasts(name: str, value: Input | None, shape: Shape, what: str) -> None:
+    """Checks that `value` broadcasts to `shape` without enlarging it."""
+    if value is None:
+        return
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(f"{name} must broadcast to {what} {tuple(shape)}, got {value.shape}")
+
+
+def broadcast_shapes(**shapes: Shape) -> Shape:
+    try:
+        return jnp.broadcast_shapes(*shapes.values())
+    except (TypeError, ValueError):
+        given = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"batch axes must broadcast against each other, got {given}") from None
+
+
+def check_same_dtype(**arrays: Input) -> None:
+    if len({x.dtype for x in arrays.values()}) > 1:
+        given = ", ".join(f"{name} {x.dtype}" for name, x in arrays.items())
+        raise TypeError(f"{' and '.join(arrays)} must have one dtype, got {given}")
+
+
+def precision(value: Any) -> str:
+    """The name of the `lax.Precision` that a matrix product would get."""
+    if value is None:
+        default = jax.config.jax_default_matmul_precision
+        # The setting may also name a dot algorithm. Full precision satisfies any.
+        return precision("highest" if default and default.isupper() else default or "default")
+    try:
+        return lax.Precision(value).name
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be None, 'default', 'high', 'highest' or lax.Precision, got {value!r}"
+        ) from None
+
+
+def index_dtype() -> np.dtype:
+    """int64 in JAX's x64 mode, and int32 otherwise."""
+    return jax.dtypes.canonicalize_dtype(np.int64)

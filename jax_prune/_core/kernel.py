@@ -1,0 +1,145 @@
+"""The custom call behind an operation: its layouts, its scratch space and its attributes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_prune._core import native, sharding
+from jax_prune._core.batch import Arrays, Call, Shape, Shapes, shared_axes, sum_to, with_sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """What the lowering must know about an operation's handlers."""
+
+    # The operands and results that are laid out as `Call.inner_ndim` says.
+    interleaved: tuple[str, ...] = ()
+    # The results that the handler itself sums over the examples that share them.
+    sums: tuple[str, ...] = ()
+    # The results that the handler adds to in place, and so returns in float32 or wider.
+    accumulates: tuple[str, ...] = ()
+    # (**one example's operands, **options) -> further attributes for the handler.
+    attributes: Callable[..., dict[str, Any]] | None = None
+    # (module, examples, **one example's operands, **options) -> bytes for each example.
+    scratch: Callable[..., int] | None = None
+    # (platform, examples, **one example's operands, **options) -> whether XLA is faster.
+    loses_to_xla: Callable[..., bool] | None = None
+
+    def can_plan(self, operands: Arrays, call: Call) -> bool:
+        """Scratch space cannot be sized for an example of symbolic shape."""
+        return not self.scratch or not _is_symbolic(*call.examples(operands).values())
+
+    def is_fastest(self, platform: str, operands: Arrays, call: Call) -> bool:
+        if not self.loses_to_xla or _is_symbolic(*call.examples(operands).values()):
+            return True
+        return not _ask(self.loses_to_xla, platform, operands, call)
+
+    def run(
+        self,
+        name: str,
+        module: ModuleType,
+        devices: int,
+        operands: Arrays,
+        results: Shapes,
+        call: Call,
+    ) -> Arrays:
+        """Traces the custom call that computes `results`."""
+        batch = call.batch_shape(operands)
+        if _is_symbolic(*operands.values(), *results.values()):
+            devices = 1
+
+        def shared(axes: Sequence[int]) -> Shape:
+            # The partitioner splits every buffer along a sharded axis, also a shared one.
+            # Each shard therefore gets a copy of its own.
+            return with_sizes(batch, axes, lambda size: 1 if devices == 1 else min(size, devices))
+
+        summed = [set(shared_axes(results[n].shape, batch)) for n in self.sums if n in results]
+        buffers = {
+            n: jax.core.ShapedArray(
+                (shared(list(set.intersection(*summed))) if n in self.sums else batch)
+                + x.shape[call.batch_ndim :],
+                np.float32 if n in self.accumulates and x.dtype.itemsize < 4 else x.dtype,
+            )
+            for n, x in results.items()
+        }
+        if self.scratch and (size := _ask(self.scratch, module, operands, call)):
+            buffers["scratch"] = jax.core.ShapedArray((*batch, size), np.uint8)
+        arguments = [
+            jnp.broadcast_to(x, shared(shared_axes(x.shape, batch)) + x.shape[call.batch_ndim :])
+            for x in operands.values()
+        ]
+        if self.attributes:
+            more = self.attributes(**call.examples(operands), **dict(call.options))
+            call = dataclasses.replace(call, options=(*call.options, *more.items()))
+        outputs = _custom_call_p.bind(
+            *arguments,
+            target=native.target_name(name),
+            names=(*operands, *buffers),
+            buffers=tuple(buffers.values()),
+            interleaved=self.interleaved,
+            partitioned=batch if devices > 1 else (),
+            call=call,
+        )
+        return {
+            n: sum_to(y, x.shape).astype(x.dtype)
+            for (n, x), y in zip(results.items(), outputs, strict=False)
+        }
+
+
+def _is_symbolic(*arrays: Any) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
+
+
+def _ask(rule: Callable[..., Any], subject: Any, operands: Arrays, call: Call) -> Any:
+    examples = math.prod(call.batch_shape(operands))
+    if jax.export.is_symbolic_dim(examples):
+        examples = 2**20  # plan for many
+    return rule(subject, examples, **call.examples(operands), **dict(call.options))
+
+
+def _lower_custom_call(
+    ctx: mlir.LoweringRuleContext,
+    *arguments: Any,
+    target: str,
+    names: tuple[str, ...],
+    buffers: tuple[Any, ...],
+    interleaved: tuple[str, ...],
+    partitioned: Shape,
+    call: Call,
+) -> Any:
+    # Each buffer's attribute tells the handler its position and its number of inner axes.
+    attributes: dict[str, Any] = {"batch_ndim": np.int64(call.batch_ndim)}
+    layouts = []
+    for position, (name, aval) in enumerate(zip(names, (*ctx.avals_in, *buffers), strict=True)):
+        # XLA's compiler divides by zero on an empty buffer with a layout of its own.
+        inner_ndim = call.inner_ndim if name in interleaved and 0 not in aval.shape else 0
+        attributes[name] = np.array([position, inner_ndim], np.int64)
+        axes = list(range(aval.ndim))
+        if inner_ndim:
+            axes.insert(call.batch_ndim - inner_ndim, axes.pop(call.batch_ndim))
+        layouts.append(axes[::-1])
+    for name, value in call.options:
+        if not jax.export.is_symbolic_dim(value):  # handlers take sizes from their buffers
+            attributes[name] = value
+    lowering = jax.ffi.ffi_lowering(
+        target,
+        operand_layouts=layouts[: len(arguments)],
+        result_layouts=layouts[len(arguments) :],
+        extra_attributes=sharding.partitioning_attributes(partitioned, ctx.avals_in, buffers),
+    )
+    return lowering(ctx, *arguments, **attributes)
+
+
+# Bound only while lowering, so it needs no other rule.
+_custom_call_p = Primitive("jax_prune_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(lambda *_, buffers, **__: buffers)
+mlir.register_lowering(_custom_call_p, _lower_custom_call)

@@ -1,0 +1,1 @@
+"""One module per primitive: its shape rule, portable form and derivative."""

@@ -1,0 +1,102 @@
+"""Turns pairs, in any order and with repeats, into the arrays that attention kernels read."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.define import define
+
+
+def rows_of_entries(indptr: Array, capacity: int) -> Array:
+    """The row of each entry under a rising `indptr`; the number of rows for padding."""
+    ends = (
+        jnp.zeros(capacity, np.int32)
+        .at[indptr[1:]]
+        .add(1, mode="drop", wrap_negative_indices=False)
+    )
+    return jnp.cumsum(ends, dtype=np.int32)
+
+
+def _pointers(sorted_ids: Array, count: int) -> Array:
+    ids = jnp.arange(count + 1, dtype=np.int32)
+    return jnp.searchsorted(sorted_ids, ids, method="scan_unrolled").astype(np.int32)
+
+
+def _portable_csr_rows(*, indptr: Array, capacity: int) -> Arrays:
+    queries = indptr.shape[0] - 1
+    rising = lax.cummax(jnp.clip(indptr, 0, capacity))
+    # A row is sound if it lies in the buffer and no earlier row has claimed its entries.
+    invalid = (indptr[:-1] != rising[:-1]) | (indptr[1:] != rising[1:])
+    rows = rows_of_entries(rising, capacity)
+    rows = jnp.where(jnp.arange(capacity, dtype=np.int32) < rising[0], queries, rows)
+    return {"rows": rows, "invalid_rows": invalid}
+
+
+def _portable_plan(
+    *, rows: Array, columns: Array, invalid_rows: Array, where: Array | None = None, keys: int
+) -> Arrays:
+    queries, capacity = invalid_rows.shape[0], rows.shape[0]
+    kept = (rows >= 0) & (rows < queries) & (columns >= 0) & (columns < keys)
+    if queries:
+        kept &= ~invalid_rows.at[rows].get(mode="clip")
+    if where is not None:
+        kept &= where
+    entries = jnp.arange(capacity, dtype=np.int32)
+
+    def rises(rows: Array, columns: Array) -> Array:
+        """Whether each pair is greater than the one before it."""
+        later = (rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))
+        return jnp.pad(later, (1, 0), constant_values=True)[:capacity]
+
+    def as_given() -> tuple[Array, ...]:
+        return rows, columns, entries, kept
+
+    def sorted_once_each() -> tuple[Array, ...]:
+        *pairs, origins = lax.sort((jnp.where(kept, rows, queries), columns, entries), num_keys=2)
+        return *pairs, origins, rises(*pairs) & (pairs[0] < queries)
+
+    is_sorted = (rises(rows, columns) | (rows >= queries)).all()
+    rows, columns, origins, kept = lax.cond(is_sorted, as_given, sorted_once_each)
+    places = jnp.where(kept, jnp.cumsum(kept, dtype=np.int32) - 1, capacity)
+    rows, columns, origins = (
+        jnp.full(capacity, filler, np.int32).at[places].set(x, mode="drop")
+        for x, filler in ((rows, queries), (columns, keys), (origins, capacity))
+    )
+    # Under jit, XLA drops this sort unless a gradient needs it.
+    by_column, column_indices = lax.sort_key_val(columns, rows)
+    return {
+        "indptr": _pointers(rows, queries),
+        "indices": columns,
+        "column_indptr": _pointers(by_column, keys),
+        "column_indices": column_indices,
+        "origins": origins,
+    }
+
+
+def _plan_shapes(
+    *, rows: ShapeDtypeStruct, invalid_rows: ShapeDtypeStruct, keys: int, **_: Any
+) -> Shapes:
+    return {
+        "indptr": ShapeDtypeStruct((invalid_rows.shape[0] + 1,), np.int32),
+        "indices": rows,
+        "column_indptr": ShapeDtypeStruct((keys + 1,), np.int32),
+        "column_indices": rows,
+        "origins": rows,
+    }
+
+
+# The row of each CSR entry, and the rows that a bad `indptr` spoils.
+csr_rows_op = define(
+    "csr_rows",
+    shapes=lambda *, indptr, capacity: {
+        "rows": ShapeDtypeStruct((capacity,), np.int32),
+        "invalid_rows": ShapeDtypeStruct((indptr.shape[0] - 1,), np.bool_),
+    },
+    portable=_portable_csr_rows,
+)
+
+# The pairs by row and by column. `origins` is where each entry of `indices` stood in the input.
+plan_pattern_op = define("plan_pattern", shapes=_plan_shapes, portable=_portable_plan)

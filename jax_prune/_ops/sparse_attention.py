@@ -1,0 +1,133 @@
+"""Attention of one head over the pairs of a CSR pattern, and its probabilities."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
+from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.plan_pattern import rows_of_entries
+
+# The portable form gathers this many pairs for each token at a time, whatever the pattern.
+_PAIRS_PER_TOKEN = 4
+
+
+def _gather(x: Array, indices: Array) -> Array:
+    """Zeros for a dropped pair, so that NaN in padding reaches no product and no gradient."""
+    x = jnp.pad(x.astype(sum_dtype(x.dtype)), [(0, 1)] + [(0, 0)] * (x.ndim - 1))
+    return x.at[indices].get(mode="clip")
+
+
+def _scan_pairs(
+    step: Callable[..., tuple[Any, Any]], carry: Any, tokens: int, *per_pair: tuple[Array, Any]
+) -> tuple[Any, Any]:
+    """Scans over chunks of pairs, so that no array holds pairs x dim. Arrays come with fillers."""
+    pairs = per_pair[0][0].shape[0]
+    chunks = max(-(-pairs // max(_PAIRS_PER_TOKEN * tokens, 1024)), 1)
+    size = -(-pairs // chunks)
+    split = [
+        jnp.pad(x, (0, chunks * size - pairs), constant_values=filler).reshape(chunks, size)
+        for x, filler in per_pair
+    ]
+    carry, outputs = lax.scan(jax.checkpoint(step, prevent_cse=False), carry, split)
+    return carry, None if outputs is None else outputs.reshape(chunks * size)[:pairs]
+
+
+def _softmax(
+    *,
+    query: Array,
+    key: Array,
+    indptr: Array,
+    indices: Array,
+    key_mask: Array | None = None,
+    query_mask: Array | None = None,
+    mask: Array | None = None,
+    query_offset: Array | None = None,
+    scale: float,
+    **_: Any,
+) -> tuple[Array, Array, Array, Array]:
+    """Each pair's row, column and probability, and each row's log-sum-exp.
+
+    A pair that is padding or masked has the row and column just past the last.
+    """
+    queries, keys = query.shape[0], key.shape[0]
+    rows, columns = rows_of_entries(indptr, indices.shape[0]), indices
+    allowed = (rows < queries) & (columns >= 0) & (columns < keys)
+    if queries and keys:
+        if key_mask is not None:
+            allowed &= key_mask.at[columns].get(mode="clip")
+        if query_mask is not None:
+            allowed &= query_mask.at[rows].get(mode="clip")
+        if mask is not None:  # clipping also broadcasts an axis of size 1
+            allowed &= mask.at[rows, columns].get(mode="clip")
+    if query_offset is not None:
+        allowed &= columns - rows <= query_offset
+    rows, columns = jnp.where(allowed, rows, queries), jnp.where(allowed, columns, keys)
+
+    def dot(_carry: None, pair: list[Array]) -> tuple[None, Array]:
+        return None, (_gather(query, pair[0]) * _gather(key, pair[1])).sum(-1) * scale
+
+    logits = _scan_pairs(dot, None, queries + keys, (rows, queries), (columns, keys))[1]
+    lowest = jnp.full(queries + 1, jnp.finfo(logits.dtype).min, logits.dtype)
+    peak = lowest.at[rows].max(lax.stop_gradient(logits))
+    weights = jnp.where(allowed, jnp.exp(logits - peak[rows]), 0)
+    total = jnp.zeros_like(peak).at[rows].add(weights)
+    total = jnp.where(total == 0, 1, total)
+    return rows, columns, weights / total[rows], (peak + jnp.log(total))[:queries]
+
+
+def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -> Arrays:
+    rows, columns, weights, lse = _softmax(query=query, **rest)
+    queries, keys = query.shape[0], value.shape[0]
+
+    def add(out: Array, pair: list[Array]) -> tuple[Array, None]:
+        return out.at[pair[0]].add(pair[2][:, None] * _gather(value, pair[1])), None
+
+    out = jnp.zeros((queries + 1, value.shape[1]), weights.dtype)
+    out = _scan_pairs(add, out, queries + keys, (rows, queries), (columns, keys), (weights, 0))[0]
+    spoilt = invalid_rows & rest.get("query_mask", True)
+    out = jnp.where(spoilt[:, None], np.nan, out[:queries])
+    return {"out": out.astype(query.dtype), "lse": lse}
+
+
+def _shapes(*, query: ShapeDtypeStruct, value: ShapeDtypeStruct, **_: Any) -> Shapes:
+    return {
+        "out": ShapeDtypeStruct((query.shape[0], value.shape[1]), query.dtype),
+        "lse": ShapeDtypeStruct(query.shape[:1], sum_dtype(query.dtype)),
+    }
+
+
+def _gradient_scratch(_module: ModuleType, _heads: int, *, lse: ShapeDtypeStruct, **_: Any) -> int:
+    """One sum for each query."""
+    return lse.size * lse.dtype.itemsize
+
+
+_INTERLEAVED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
+
+# query [queries, dim], key [keys, dim] and value [keys, value_dim], with the leaves of a pattern.
+# `query_offset` is present in causal attention.
+sparse_attention_op = define(
+    "sparse_attention",
+    shapes=_shapes,
+    portable=_portable,
+    kernel=Kernel(_INTERLEAVED),
+    gradient_kernel=Kernel(_INTERLEAVED, sums=("d_key", "d_value"), scratch=_gradient_scratch),
+    saved=("out", "lse"),
+    private=("lse",),
+)
+
+sparse_attention_weights_op = define(
+    "sparse_attention_weights",
+    shapes=lambda *, query, indices, **_: {"weights": ShapeDtypeStruct(indices.shape, query.dtype)},
+    portable=lambda **arguments: {
+        "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
+    },
+    kernel=Kernel(_INTERLEAVED),
+)

@@ -1,0 +1,105 @@
+"""Copies rows by index: zeros for an index past the end, the invalid marker for a negative one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
+from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
+from jax_prune._ops.elements import as_words, gather, invalid_marker
+
+
+def is_packed(_platform: str, _examples: int, *, x: ShapeDtypeStruct, **_: Any) -> bool:
+    """XLA packs several elements of the narrowest types into a byte, so rows have no address."""
+    return x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8
+
+
+def marker_attributes(*, x: ShapeDtypeStruct, **_: Any) -> dict[str, int]:
+    return dict(zip(("marker_low", "marker_high"), as_words(invalid_marker(x.dtype)), strict=True))
+
+
+def through_key_data(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """The array whose rows are to be copied, and how to make a copy look like `x`."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(x))
+        return jax.random.key_data(x), wrap
+    return x, lambda rows: rows
+
+
+def copy_rows(x: Array, indices: Array) -> Array:
+    return gather(x, indices, np.zeros((), x.dtype), invalid_marker(x.dtype))
+
+
+def linear_rows(x: Array, indices: Array, call: Call, *, distinct: bool) -> Array:
+    """The part of a row copy that is linear in `x`: markers become zeros."""
+    indices = jnp.where(indices < 0, x.shape[call.batch_ndim], indices)
+    call = dataclasses.replace(call, options=(("distinct", distinct),))
+    return take_rows_op.bind({"x": x, "indices": indices}, call)["rows"]
+
+
+def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -> Arrays:
+    distinct = dict(call.options)["distinct"]
+    return {"rows": linear_rows(tangents["x"], operands["indices"], call, distinct=distinct)}
+
+
+def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
+    shape, indices, rows = linear["x"].shape, known["indices"], cotangents["rows"]
+    length = shape[call.batch_ndim]
+    if dict(call.options)["distinct"] and math.prod(shape[call.batch_ndim + 1 :]) != 1:
+        # Each row has at most one source, so the transpose is a row copy too.
+        places = _invert_op({"indices": indices}, batch_ndim=call.batch_ndim, length=length)
+        gradient = linear_rows(rows, places["places"], call, distinct=True)
+    else:
+        operands = {"rows": rows, "indices": indices}
+        gradient = _add_rows_op(operands, batch_ndim=call.batch_ndim, length=length)["x"]
+    return {"x": sum_to(gradient, shape)}
+
+
+def _scatter(rows: Array, indices: Array, length: int, fill: int) -> Any:
+    base = jnp.full((length, *rows.shape[1:]), fill, rows.dtype)
+    return base.at[jnp.where(indices < 0, length, indices)]
+
+
+def _invert(*, indices: Array, length: int) -> Arrays:
+    places = jnp.arange(indices.shape[0], dtype=np.int32)
+    return {"places": _scatter(places, indices, length, indices.shape[0]).set(places, mode="drop")}
+
+
+def _add_rows(*, rows: Array, indices: Array, length: int) -> Arrays:
+    return {"x": _scatter(rows, indices, length, 0).add(rows, mode="drop")}
+
+
+_invert_op = define(
+    "invert_indices",
+    shapes=lambda *, indices, length: {"places": ShapeDtypeStruct((length,), np.int32)},
+    portable=_invert,
+)
+
+_add_rows_op = define(
+    "add_rows",
+    shapes=lambda *, rows, indices, length: {
+        "x": ShapeDtypeStruct((length, *rows.shape[1:]), rows.dtype)
+    },
+    portable=_add_rows,
+)
+
+# x [length, ...] and indices [count] give rows [count, ...]. `distinct` promises that no row of x
+# is taken twice.
+take_rows_op = define(
+    "take_rows",
+    shapes=lambda *, x, indices, **_: {
+        "rows": ShapeDtypeStruct(indices.shape + x.shape[1:], x.dtype)
+    },
+    portable=lambda *, x, indices, **_: {"rows": copy_rows(x, indices)},
+    kernel=Kernel(("x", "indices", "rows"), attributes=marker_attributes, loses_to_xla=is_packed),
+    tangent=_tangent,
+    transpose=_transpose,
+)

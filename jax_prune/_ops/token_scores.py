@@ -1,0 +1,51 @@
+"""Column sums of attention weights."""
+
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_prune._core.batch import Arrays, Call, Shapes
+from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
+from jax_prune._ops.elements import sum_dtype
+
+
+def _shapes(*, weights: ShapeDtypeStruct, **_: Any) -> Shapes:
+    return {"scores": ShapeDtypeStruct(weights.shape[2:], sum_dtype(weights.dtype))}
+
+
+def _portable(
+    *, weights: Array, mask: Array | None = None, query_mask: Array | None = None
+) -> Arrays:
+    if mask is not None:
+        weights = jnp.where(mask if mask.dtype == np.bool_ else mask >= 0, weights, 0)
+    if query_mask is not None:
+        weights = jnp.where(query_mask[:, None], weights, 0)
+    return {"scores": weights.sum((0, 1), dtype=sum_dtype(weights.dtype))}
+
+
+def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -> Arrays:
+    if "weights" not in tangents:
+        return {}
+    return token_scores_op.bind(operands | {"weights": tangents["weights"]}, call)
+
+
+def _scratch(module: ModuleType, examples: int, *, weights: ShapeDtypeStruct, **_: Any) -> int:
+    heads, queries, keys = weights.shape
+    return module.token_scores_scratch_bytes(
+        examples, heads * queries, keys, weights.dtype.itemsize
+    )
+
+
+# weights [heads, queries, keys] give scores [keys]. `mask` is boolean, or additive in the weights'
+# dtype: converting Paddle's masks first would cost a pass over memory.
+token_scores_op = define(
+    "token_scores",
+    shapes=_shapes,
+    portable=_portable,
+    kernel=Kernel(scratch=_scratch),
+    tangent=_tangent,
+)

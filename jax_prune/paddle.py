@@ -1,0 +1,365 @@
+"""PaddlePaddle's five operators, with their own argument order, layouts and masks.
+
+Indices are int64 in JAX's x64 mode. Matrix products run at full precision.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.sparse import BCSR
+from jax.typing import ArrayLike
+
+from jax_prune import _arguments as args
+from jax_prune import attention, packing, patterns, ranking, selection, tokens
+from jax_prune._core.operation import Implementation
+from jax_prune._flat_csr import plan_flat_csr
+from jax_prune._ops.rank_attention import bad_pairs, read_table
+from jax_prune._ops.rebuild_padding import Slots, rows_per_slot
+from jax_prune._ops.take_rows import take_rows_op
+from jax_prune._ops.token_scores import token_scores_op
+from jax_prune.patterns import SparsePattern
+
+__all__ = ["fused_token_prune", "kthvalue", "rank_attention", "rebuild_padding", "sparse_attention"]
+
+
+class Slimmed(NamedTuple):
+    slimmed_x: Array
+    cls_inds: Array
+
+
+class Attended(NamedTuple):
+    out: Array
+    softmax: Array
+
+
+class Ranked(NamedTuple):
+    input_help: Array
+    out: Array
+    ins_rank: Array
+
+
+def fused_token_prune(
+    attn: ArrayLike,
+    x: ArrayLike,
+    mask: ArrayLike,
+    new_mask: ArrayLike,
+    keep_first_token: bool = True,
+    keep_order: bool = False,
+    *,
+    implementation: Implementation = None,
+) -> Slimmed:
+    """Keeps the tokens of `x [batch, seq, channels]` that receive the most attention.
+
+    Args:
+      attn: `[batch, heads, seq, seq]`.
+      x: the tokens.
+      mask: broadcasts to `attn`. A weight counts where `mask >= 0`, or where a boolean is true.
+      new_mask: only `new_mask.shape[2]`, the number of tokens to keep, is used; or that int.
+      keep_first_token: always keep token 0.
+      keep_order: list tokens by position instead of by falling score.
+      implementation: "native", "xla", or None for the faster.
+    """
+    attn, x, mask = args.floats("attn", attn), args.array("x", x), args.read("mask", mask)
+    args.check_ndim("attn", attn, "batch, heads, seq, seq")
+    args.check_broadcasts("mask", mask, attn.shape, "the shape of attn")
+    if mask.dtype != np.bool_ and args.on_host(mask) and mask.dtype != attn.dtype:
+        mask = mask >= 0
+    if np.ndim(new_mask) not in (0, 4):
+        raise ValueError(
+            f"new_mask must be an int or have shape [batch, heads, k, k], got {np.shape(new_mask)}"
+        )
+    k = np.shape(new_mask)[2] if np.ndim(new_mask) else new_mask
+    k = args.static_int("the k of new_mask", k, 0, attn.shape[3])
+    return _prune(attn, x, mask, k, bool(keep_first_token), bool(keep_order), implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _prune(
+    attn: Array,
+    x: Array,
+    mask: Array,
+    k: int,
+    keep_first: bool,
+    keep_order: bool,
+    implementation: Implementation,
+) -> Slimmed:
+    if mask.dtype not in (np.bool_, attn.dtype):
+        mask = mask >= 0
+    operands = jax.lax.stop_gradient({"weights": attn, "mask": args.with_ndim(mask, 4)})
+    scores = token_scores_op(operands, batch_ndim=1, implementation=implementation)["scores"]
+    kept = tokens.prune_tokens(
+        x, scores, k, keep_first=keep_first, keep_order=keep_order, implementation=implementation
+    )
+    return Slimmed(kept.tokens, kept.indices.astype(args.index_dtype()))
+
+
+def kthvalue(
+    x: ArrayLike,
+    k: int,
+    axis: int | None = None,
+    keepdim: bool = False,
+    *,
+    implementation: Implementation = None,
+) -> selection.Selected:
+    """The k-th smallest element along `axis`, the last by default, and its index."""
+    values, indices = selection.kthvalue(
+        x, k, -1 if axis is None else axis, keepdims=keepdim, implementation=implementation
+    )
+    return selection.Selected(values, indices.astype(args.index_dtype()))
+
+
+def rank_attention(
+    x: ArrayLike,
+    rank_offset: ArrayLike,
+    rank_param: ArrayLike,
+    max_rank: int = 3,
+    max_size: int = 0,
+    *,
+    implementation: Implementation = None,
+) -> Ranked:
+    """Rank attention of `x [items, features]` with `rank_param [R * R * features, out]`.
+
+    Returns:
+      With `m = max(items, max_size)`: the gathered rows by slot `[m, R * features]`, the output
+      `[items, out]`, and the own ranks as floats `[m, 1]`. Under `jit`, unused ones cost nothing.
+    """
+    x, rank_param = args.floats("x", x), args.floats("rank_param", rank_param)
+    rank_offset = args.integers("rank_offset", rank_offset)
+    args.check_ndim("x", x, "items, features")
+    args.check_ndim("rank_offset", rank_offset, "items, 2 * max_rank + 1")
+    args.check_ndim("rank_param", rank_param, "max_rank * max_rank * features, out")
+    max_rank = args.static_int("max_rank", max_rank, 1)
+    max_size = args.static_int("max_size", max_size, 0)
+    if rank_param.shape[0] != max_rank**2 * x.shape[1]:
+        raise ValueError(
+            f"rank_param must have max_rank * max_rank * features = {max_rank**2 * x.shape[1]} "
+            f"rows, got {rank_param.shape[0]}"
+        )
+    kernel = rank_param.reshape(max_rank, max_rank, x.shape[1], rank_param.shape[1])
+    out = ranking.rank_attention(
+        x, rank_offset, kernel, precision="highest", implementation=implementation
+    )
+    input_help, ins_rank = _rank_inputs(x, rank_offset, max_size, implementation)
+    return Ranked(input_help, out, ins_rank)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rank_inputs(
+    x: Array, rank_offset: Array, max_size: int, implementation: Implementation
+) -> tuple[Array, Array]:
+    items, features = x.shape
+    padding = jax.core.max_dim(max_size - items, 0)
+    table = jnp.pad(args.to_int32(rank_offset), ((0, padding), (0, 0)), constant_values=-1)
+    own, _, rows, counts = read_table(table)
+    rows = jnp.where(bad_pairs(table, items), -1, jnp.where(counts, rows, items))
+    gathered = _take_rows(x, rows.ravel(), implementation)
+    return gathered.reshape(table.shape[0], rows.shape[1] * features), own.astype(x.dtype)
+
+
+def _take_rows(x: Array, indices: Array, implementation: Implementation) -> Array:
+    operands = {"x": x, "indices": indices}
+    results = take_rows_op(operands, batch_ndim=0, implementation=implementation, distinct=False)
+    return results["rows"]
+
+
+def rebuild_padding(
+    tmp_out: ArrayLike,
+    cum_offsets: ArrayLike,
+    seq_len_this_time: ArrayLike,
+    seq_lens_decoder: ArrayLike,
+    seq_lens_encoder: ArrayLike,
+    output_padding_offset: ArrayLike | None,
+    max_input_length: int,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """The rows of `tmp_out [tokens, dim]` that go on to the vocabulary projection.
+
+    Slot `b` starts at row `b * max_input_length - cum_offsets[b]`. The result has one row for each
+    slot, or one for each entry of `output_padding_offset` if that is given.
+    """
+    tmp_out = args.array("tmp_out", tmp_out)
+    args.check_ndim("tmp_out", tmp_out, "tokens, ...")
+    cum_offsets = _column("cum_offsets", cum_offsets)
+    batch = cum_offsets.shape[0]
+    given = {
+        "seq_len_this_time": seq_len_this_time,
+        "seq_lens_encoder": seq_lens_encoder,
+        "seq_lens_decoder": seq_lens_decoder,
+    }
+    _, *slots = packing.read_slots(
+        cum_offsets=cum_offsets, **{name: _column(name, x)[:batch] for name, x in given.items()}
+    )
+    packing.check_slots(list(given), *slots)
+    limit = args.INT32_MAX // batch if isinstance(batch, int) and batch else args.INT32_MAX
+    max_input_length = args.static_int("max_input_length", max_input_length, 1, limit)
+    offsets = output_padding_offset
+    if offsets is not None:
+        offsets = _column("output_padding_offset", offsets)
+    if all(map(args.on_host, (cum_offsets, *slots))):
+        _check_rows(tmp_out.shape[0], cum_offsets, *slots[:2], offsets, max_input_length)
+    return _rebuild(tmp_out, cum_offsets, slots, offsets, max_input_length, implementation)
+
+
+def _column(name: str, value: Any) -> args.Input:
+    value = args.integers(name, value)
+    if value.ndim == 0 or value.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have shape [n] or [n, 1], got {value.shape}")
+    return value.ravel()
+
+
+def _check_rows(
+    total: int,
+    cum_offsets: np.ndarray,
+    lengths: np.ndarray,
+    encoder_lengths: np.ndarray,
+    offsets: args.Input | None,
+    max_input_length: int,
+) -> None:
+    """Checks that the slots, and the rows that `offsets` names, lie in the tokens."""
+    starts = np.arange(len(lengths)) * max_input_length - cum_offsets
+    edges = np.stack([starts, starts + lengths])[:, lengths > 0]
+    args.check_range("the rows that cum_offsets gives the slots", edges, 0, total)
+    if offsets is not None and args.on_host(offsets):
+        offsets = offsets[: rows_per_slot(lengths, encoder_lengths).sum()]
+        slot, place = np.divmod(np.arange(len(offsets)) + offsets, max_input_length)
+        args.check_range("the slots that output_padding_offset names", slot, 0, len(lengths) - 1)
+        rows = (starts + np.maximum(encoder_lengths, 1) - 1)[slot] + place
+        rows = rows[lengths[slot] > 0]
+        args.check_range("the rows that output_padding_offset names", rows, 0, total - 1)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _rebuild(
+    tmp_out: Array,
+    cum_offsets: Array,
+    slots: list[Array],
+    offsets: Array | None,
+    max_input_length: int,
+    implementation: Implementation,
+) -> Array:
+    batch = cum_offsets.shape[0]
+    starts = jnp.arange(batch, dtype=np.int32) * max_input_length - args.to_int32(cum_offsets)
+    if offsets is None:
+        return packing.rebuild(tmp_out, *slots, starts, False, batch, implementation).tokens
+    lengths, encoder_lengths, decoder_lengths = map(args.to_int32, slots)
+    found = Slots.of(lengths, encoder_lengths, decoder_lengths, starts)
+    row = jnp.arange(offsets.shape[0], dtype=np.int32)
+    total = tmp_out.shape[0]
+    sources = found.sources(total, *jnp.divmod(row + args.to_int32(offsets), max_input_length))
+    return _take_rows(tmp_out, jnp.where(row < found.offsets[-1], sources, total), implementation)
+
+
+def sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    sparse_mask: Any,
+    key_padding_mask: ArrayLike | None = None,
+    attn_mask: ArrayLike | None = None,
+    *,
+    return_softmax: bool = False,
+    implementation: Implementation = None,
+) -> Array | Attended:
+    """Attention over CSR matrices, on `[batch, heads, seq, dim]`.
+
+    Args:
+      query: `[batch, heads, seq, dim]`.
+      key: likewise.
+      value: likewise.
+      sparse_mask: `batch * heads` matrices of `seq x seq`. A `SparsePattern`, which is planned only
+        once; a `BCSR`; or the flat `(crows, cols)`, in which each matrix has `seq + 1` pointers
+        from 0 and the columns lie end to end.
+      key_padding_mask: `[batch, seq]`; 0 drops a key.
+      attn_mask: `[seq, seq]`; 0 drops a pair.
+      return_softmax: also return the probabilities, laid out as the given columns are. The first
+        entry of a repeated pair gets its probability.
+      implementation: "native", "xla", or None for the faster.
+    """
+    arrays = {"query": query, "key": key, "value": value}
+    arrays = {name: args.floats(name, x) for name, x in arrays.items()}
+    for name, x in arrays.items():
+        args.check_ndim(name, x, "batch, heads, seq, dim")
+        if x.shape[:3] != arrays["query"].shape[:3]:
+            raise ValueError(f"{name} must begin as query {arrays['query'].shape}, got {x.shape}")
+    batch, heads, seq, _ = arrays["query"].shape
+    key_mask = _nonzero("key_padding_mask", key_padding_mask, (batch, seq), "[batch, seq]")
+    mask = _nonzero("attn_mask", attn_mask, (seq, seq), "[seq, seq]")
+
+    origins = None
+    is_flat = isinstance(sparse_mask, tuple | list) and len(sparse_mask) == 2
+    if is_flat:
+        pattern, origins = plan_flat_csr(sparse_mask[0], sparse_mask[1], batch * heads, seq, mask)
+        mask = None
+    elif isinstance(sparse_mask, SparsePattern):
+        pattern = sparse_mask
+    elif isinstance(sparse_mask, BCSR):
+        shape = sparse_mask.shape[-2:]
+        pattern, origins = patterns.plan_csr(sparse_mask.indptr, sparse_mask.indices, shape)
+    else:
+        raise TypeError(
+            "sparse_mask must be a SparsePattern, a BCSR or (crows, cols), "
+            f"got {type(sparse_mask).__name__}"
+        )
+    if len(pattern.leading_shape) == 1 and pattern.leading_shape != (batch * heads,):
+        raise ValueError(
+            f"sparse_mask must hold batch * heads = {batch * heads} matrices, "
+            f"got {pattern.leading_shape[0]}"
+        )
+    options = (is_flat, bool(return_softmax), implementation)
+    return _attend(arrays, pattern, origins, key_mask, mask, *options)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _attend(
+    arrays: dict[str, Array],
+    pattern: SparsePattern,
+    origins: Array | None,
+    key_mask: Array | None,
+    mask: Array | None,
+    is_flat: bool,
+    return_softmax: bool,
+    implementation: Implementation,
+) -> Array | Attended:
+    out_shape = arrays["value"].shape
+    batch, heads, seq, _ = out_shape
+    has_joint_axis = len(pattern.leading_shape) == 1
+    if has_joint_axis:
+        pattern = pattern.reshape(batch, heads)
+    if is_flat:  # one long sequence with one head
+        arrays = {n: x.reshape(1, 1, batch * heads * seq, x.shape[3]) for n, x in arrays.items()}
+        if key_mask is not None:
+            key_mask = jnp.broadcast_to(key_mask[:, None], (batch, heads, seq)).ravel()
+
+    def attend(*names: str) -> Array:
+        moved = {name: arrays[name].swapaxes(1, 2) for name in names}
+        masks = {"key_mask": key_mask, "mask": mask}
+        return attention.attend(
+            moved, pattern, masks, False, None, None, implementation, heads_first=True
+        )
+
+    out = attend("query", "key", "value").swapaxes(1, 2).reshape(out_shape)
+    if not return_softmax:
+        return out
+    softmax = attend("query", "key")
+    if is_flat or has_joint_axis:
+        softmax = softmax[0, 0] if is_flat else softmax.reshape(batch * heads, softmax.shape[2])
+    if origins is not None:
+        origins = jnp.broadcast_to(origins, softmax.shape)
+        softmax = jnp.put_along_axis(
+            jnp.zeros_like(softmax), origins, softmax, -1, inplace=False, mode="drop"
+        )
+    return Attended(out, softmax)
+
+
+def _nonzero(name: str, mask: Any, shape: tuple[int, int], layout: str) -> args.Input | None:
+    if mask is None:
+        return None
+    mask = args.read(name, mask)
+    args.check_ndim(name, mask, layout.strip("[]"))
+    args.check_broadcasts(name, mask, shape, layout)
+    return mask.astype(bool)

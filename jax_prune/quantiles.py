@@ -1,0 +1,164 @@
+"""Quantiles by selection."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_prune import _arguments as args
+from jax_prune._core.operation import Implementation
+from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.quantile_position import exact_position_op, position
+from jax_prune._ops.select import kthvalue_op
+from jax_prune.selection import select
+
+Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+
+
+def quantile(
+    x: ArrayLike,
+    q: ArrayLike | Sequence[float],
+    axis: int | Sequence[int] | None = None,
+    *,
+    method: Method = "linear",
+    where: ArrayLike | None = None,
+    keepdims: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Quantiles along axes, with the shapes and dtypes of `jnp.quantile`.
+
+    Args:
+      x: floats or integers.
+      q: a number in [0, 1], or an array of them, whose axes lead the result.
+      axis: the axis or axes to reduce; None means all.
+      method: what to take between two elements. "nearest" rounds halves down.
+      where: a mask that broadcasts to `x`; `~jnp.isnan(x)` gives `nanquantile`.
+      keepdims: keep the reduced axes, with size 1.
+      implementation: "native", "xla", or None for the faster.
+
+    Returns:
+      The quantiles; NaN for a row that is empty or holds a NaN.
+    """
+    x = args.array("x", x)
+    x = args.ordered("x", x.astype(np.uint8) if x.dtype == np.bool_ else x)
+    where = args.mask("where", where)
+    args.check_broadcasts("where", where, x.shape, "the shape of x")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}")
+
+    listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = tuple(sorted(args.axis("axis", a, x.ndim) for a in listed))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis once, got {axis}")
+    args.check_axis_size("x, with the reduced axes joined,", math.prod(x.shape[a] for a in axes))
+
+    q = args.read("q", q)
+    if jnp.issubdtype(q.dtype, jnp.complexfloating):
+        raise TypeError(f"q must be real, got {q.dtype}")
+    if args.on_host(q) and not np.all((q >= 0) & (q <= 1)):
+        raise ValueError(f"q must lie in [0, 1], got {q}")
+    is_exact = args.on_host(q) and q.dtype == np.float64
+    if is_exact:
+        q = np.ascontiguousarray(q[..., None]).view(np.uint32)
+    return _quantile(x, q, where, is_exact, axes, method, bool(keepdims), implementation)
+
+
+def median(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = None,
+    *,
+    where: ArrayLike | None = None,
+    keepdims: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The median along axes, as `jnp.median` gives it. The arguments are those of `quantile`."""
+    return quantile(
+        x,
+        0.5,
+        axis,
+        method="midpoint",
+        where=where,
+        keepdims=keepdims,
+        implementation=implementation,
+    )
+
+
+def _join_axes(x: Array, axes: tuple[int, ...]) -> tuple[Array, int]:
+    """Makes one axis of `axes`, where the last of them is. Adjacent axes need no copy."""
+    first = axes[-1] + 1 - len(axes) if axes else 0
+    end = first + len(axes)
+    x = jnp.moveaxis(x, axes, range(first, end))
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]), first
+
+
+@jax.custom_jvp
+def _interpolate(low: Array, high: Array, fraction: Array) -> Array:
+    # This form cannot overflow, as high - low can; clipping undoes its rounding.
+    mixed = jnp.clip(low * (1 - fraction) + high * fraction, low, high)
+    return jnp.where(low == high, low, mixed)
+
+
+_interpolate.defjvps(
+    lambda tangent, _, low, high, fraction: tangent * (1 - fraction),
+    lambda tangent, _, low, high, fraction: tangent * fraction,
+    lambda tangent, _, low, high, fraction: tangent * jnp.where(low == high, 0, high - low),
+)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+def _quantile(
+    x: Array,
+    q: Array,
+    where: Array | None,
+    is_exact: bool,
+    axes: tuple[int, ...],
+    method: Method,
+    keepdims: bool,
+    implementation: Implementation,
+) -> Array:
+    rows, axis = _join_axes(x, axes)
+    length = rows.shape[axis]
+    count = jnp.asarray(length, np.int32)
+    where = args.to_bool(where, x.ndim)
+    if where is not None:
+        shape = [x.shape[a] if a in axes else size for a, size in enumerate(where.shape)]
+        where = _join_axes(jnp.broadcast_to(where, shape), axes)[0]
+        count = where.sum(axis, dtype=np.int32)
+
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        dtype = x.dtype
+    else:
+        dtype = np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    wide = sum_dtype(dtype)
+    q_ndim = q.ndim - is_exact
+    batch_ndim = q_ndim + rows.ndim - 1
+    q = jnp.expand_dims(q, range(q_ndim, batch_ndim))
+    count = args.with_ndim(count, batch_ndim)
+    if is_exact:
+        place = exact_position_op({"q_bits": q, "count": count}, batch_ndim=batch_ndim, dtype=wide)
+        ranks = place["below"] + 1
+    else:
+        q = q.astype(sum_dtype(q.dtype))
+        place = position(q, count, wide)
+        ranks = jnp.where((q >= 0) & (q <= 1), place["below"] + 1, 0)
+
+    options = {"k": 0, "largest": False, "with_next": True}
+    found, axis = select(kthvalue_op, rows, where, ranks, axis, implementation, **options)
+    low, high = jnp.unstack(found.values.astype(dtype), axis=axis)
+    has_low, has_high = jnp.unstack(found.indices < length, axis=axis)
+    fraction = jnp.broadcast_to(place["fraction"], low.shape)
+    high = jnp.where(has_high & (fraction > 0), high, low)
+    if method in ("linear", "midpoint"):
+        fraction = fraction if method == "linear" else jnp.full_like(fraction, 0.5)
+        result = _interpolate(low.astype(wide), high.astype(wide), fraction).astype(dtype)
+    else:
+        takes_high = place["past_half"] if method == "nearest" else method == "higher"
+        result = jnp.where(takes_high, high, low)
+    result = jnp.where(has_low, result, np.nan)
+    return jnp.expand_dims(result, [q_ndim + a for a in axes]) if keepdims else result

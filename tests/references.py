@@ -1,0 +1,108 @@
+"""The operators in NumPy float64, written for clarity and sharing no code with the package."""
+
+import numpy as np
+
+
+def stable_order(row, largest=False, where=None):
+    """The indices that `where` leaves, best first."""
+    indices = np.arange(len(row)) if where is None else np.flatnonzero(where)
+    values = row[indices] if row.dtype.kind in "iu" else row[indices].astype(np.float64)
+    if largest:  # reversing twice keeps the lower index first among equals
+        return indices[::-1][np.argsort(values[::-1], kind="stable")][::-1]
+    return indices[np.argsort(values, kind="stable")]
+
+
+def padded_order(x, axis, largest=False, where=None):
+    """Each row's order along the last axis, padded with the row's length to one more than that."""
+    where = np.moveaxis(np.broadcast_to(True if where is None else where, x.shape), axis, -1)
+    x = np.moveaxis(x, axis, -1)
+    length = x.shape[-1]
+    orders = np.full((*x.shape[:-1], length + 1), length, np.int32)
+    for row in np.ndindex(x.shape[:-1]):
+        order = stable_order(x[row], largest, where[row])
+        orders[row][: len(order)] = order
+    return orders
+
+
+def values_at(x, indices, axis, filler):
+    fillers = np.full((*np.moveaxis(x, axis, -1).shape[:-1], 1), filler, x.dtype)
+    padded = np.concatenate([x, np.moveaxis(fillers, -1, axis)], axis)
+    return np.take_along_axis(padded, indices, axis)
+
+
+def kept_tokens(scores, k, mask, keep, keep_first, keep_order):
+    """The indices that pruning keeps of one row."""
+    valid = np.flatnonzero(mask).tolist()
+    forced = [i for i in valid if keep[i] or (keep_first and i == valid[0])]
+    kept = (forced + [i for i in stable_order(scores, True, mask) if i not in forced])[:k]
+    return sorted(kept) if keep_order else kept
+
+
+def attention(query, key, value, allowed, scale=None, d_out=None):
+    """Dense attention on [..., seq, heads, dim]: the output, the weights and the gradients."""
+    query, key, value = (np.asarray(x).astype(np.float64) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    group = query.shape[-2] // key.shape[-2]
+    q, k, v = (
+        np.swapaxes(x, -2, -3) for x in (query, key.repeat(group, -2), value.repeat(group, -2))
+    )
+    logits = np.where(allowed, scale * q @ k.mT, -np.inf)
+    weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-1e300))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    out = np.swapaxes(weights @ v, -2, -3)
+    if d_out is None:
+        return out, weights, None
+    d_out = np.swapaxes(np.asarray(d_out).astype(np.float64), -2, -3)
+    d_weights = d_out @ v.mT
+    d_logits = scale * weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    d_q, d_k, d_v = (
+        np.swapaxes(x, -2, -3) for x in (d_logits @ k, d_logits.mT @ q, weights.mT @ d_out)
+    )
+    d_k, d_v = (x.reshape(*x.shape[:-2], key.shape[-2], group, -1).sum(-2) for x in (d_k, d_v))
+    return out, weights, (d_q, d_k, d_v)
+
+
+def csr(dense):
+    """Pointers and zero-padded columns for each matrix of a boolean array."""
+    indptr = np.concatenate([np.zeros_like(dense[..., :1, 0], int), dense.sum(-1).cumsum(-1)], -1)
+    indices = np.zeros((*dense.shape[:-2], indptr.max(initial=0)), int)
+    for matrix in np.ndindex(dense.shape[:-2]):
+        columns = np.nonzero(dense[matrix])[1]
+        indices[matrix][: len(columns)] = columns
+    return indptr, indices
+
+
+def rebuild_sources(lengths, encoder_lengths, decoder_lengths, speculative):
+    """The source of each row, or None for zeros."""
+    sources, start = [], 0
+    for n, e, d in zip(lengths, encoder_lengths, decoder_lengths, strict=True):
+        if n == 0:
+            rows = [] if speculative else [None]
+        elif e > 0:
+            rows = [start + e - 1]
+        else:
+            rows = [start + i if d > 0 else None for i in range(n if speculative else 1)]
+        sources += rows
+        start += int(n)
+    return sources
+
+
+def rows_at(tokens, sources):
+    rows = np.zeros((len(sources), *tokens.shape[1:]), tokens.dtype)
+    for row, source in enumerate(sources):
+        if source is not None:
+            rows[row] = tokens[source]
+    return rows
+
+
+def rank_attention(x, table, kernel, d_out):
+    """The output, and the gradients for x and the kernel."""
+    x, kernel, d_out = (np.asarray(a).astype(np.float64) for a in (x, kernel, d_out))
+    out, d_x, d_kernel = np.zeros_like(d_out), np.zeros_like(x), np.zeros_like(kernel)
+    for i, (own, *pairs) in enumerate(np.asarray(table).tolist()):
+        for rank, j in zip(pairs[::2], pairs[1::2], strict=True):
+            if own >= 1 and rank >= 1:
+                out[i] += x[j] @ kernel[own - 1, rank - 1]
+                d_x[j] += kernel[own - 1, rank - 1] @ d_out[i]
+                d_kernel[own - 1, rank - 1] += np.outer(x[j], d_out[i])
+    return out, d_x, d_kernel
