@@ -33,6 +33,23 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION .)
 endfunction()
 
+add_native_module(_jax_prune_cpu cpp/ffi/cpu_module.cc cpp/cpu/select/select.cc)
+
+# Vector code is compiled once for each instruction set, and the module chooses when it loads.
+function(add_instruction_set name)
+  add_library(cpu_${name} OBJECT cpp/cpu/select/key_kernels.cc)
+  target_include_directories(cpu_${name} PRIVATE cpp)
+  target_compile_definitions(cpu_${name} PRIVATE INSTRUCTION_SET=k${name})
+  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_link_libraries(_jax_prune_cpu PRIVATE cpu_${name})
+endfunction()
+
+add_instruction_set(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(Avx2 -march=x86-64-v3)
+  add_instruction_set(Avx512 -march=x86-64-v4 -mprefer-vector-width=512)
+endif()
+
 if(JAX_PRUNE_CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     find_python_package(CUDA_DIR nvidia.cu13)

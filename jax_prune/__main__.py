@@ -17,10 +17,11 @@ def main() -> None:
         print(f"device {device.id}: {device.device_kind} ({device.platform})")
     for name in native.LOADED:
         library = native.library(name)
-        if library.problem:
+        if library.module is None:
             print(f"{name} kernels: unusable ({library.problem})")
         else:
-            print(f"{name} kernels: {', '.join(sorted(library.operations))}")
+            variant = f" ({library.module.instruction_set})" if name == "cpu" else ""
+            print(f"{name} kernels{variant}: {', '.join(sorted(library.operations))}")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +17,30 @@ from tests.support import FLOATS, assert_same_bits, implementations, normal
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
-LENGTHS = [1, 2, 13, 16, 17, 25, 32, 33, 64, 127, 128, 253, 256, 257, 509, 512, 513, 1000, 4096]
-LENGTHS += [9217, 32768, 32769, 70001]
+LENGTHS = [
+    1,
+    2,
+    13,
+    16,
+    17,
+    25,
+    32,
+    33,
+    64,
+    127,
+    128,
+    253,
+    256,
+    257,
+    509,
+    512,
+    513,
+    1021,
+    1024,
+    1025,
+    4096,
+]
+LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
 
 
@@ -76,7 +103,9 @@ def test_every_length(length, implementation):
     + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 3000)]
     + [(20000, k, np.float32) for k in (8192, 8193, 9217, 20000)]
     + [(9000, 4096, np.float64), (9000, 4097, np.float64), (40000, 19000, np.int8)]
-    + [(140000, k, np.float32) for k in (50, 2048, 9000)],
+    + [(140000, k, np.float32) for k in (32, 33, 64, 65, 128, 129, 2048, 9000)]
+    + [(600000, k, np.float32) for k in (100, 700, 9000)]
+    + [(70000, 40, dtype) for dtype in (np.uint8, np.float16, np.int32, np.uint64)],
 )
 def test_every_k(rng, length, k, dtype, implementation):
     x = hard_rows(rng, length, dtype)
@@ -87,20 +116,23 @@ def test_every_k(rng, length, k, dtype, implementation):
 
 @every
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
-@pytest.mark.parametrize("length", [37, 700, 40001])
+@pytest.mark.parametrize("length", [37, 700, 40001, 530_001])
 def test_columns_and_masks(rng, dtype, length, implementation):
     x = hard_rows(rng, length, dtype)
     where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]
     ranks = rng.integers(1, length // 2, len(x))
     check_kthvalue(x, ranks, where=where, implementation=implementation)
     check_kthvalue(x.T, ranks, 0, where=where.T, implementation=implementation)
+    check_top_k(
+        x, 20, where=where & (np.arange(length) > length // 3), implementation=implementation
+    )
     check_top_k(x.T, 20, 0, where=where[5][:, None], implementation=implementation)
 
 
 @every
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float16, np.uint32, np.int64])
 def test_brackets_at_the_ends_of_the_keys(rng, dtype, implementation):
-    x = hard_rows(rng, 50_000, dtype)
+    x = hard_rows(rng, 530_000, dtype)[[0, 6, 9, 10]]
     for fraction in (0.01, 0.1, 0.8, 0.9, 0.95, 0.99):
         ranks = np.full(len(x), int(fraction * x.shape[1]))
         check_kthvalue(x, ranks, implementation=implementation)
@@ -147,7 +179,7 @@ def test_one_row_that_is_sifted_twice(rng, dtype, implementation):
 @every
 @pytest.mark.parametrize("margin", [0.0, 40.0], ids=["bracket_misses", "list_overflows"])
 def test_an_unlucky_sample_changes_nothing(rng, margin, implementation):
-    x = hard_rows(rng, 150_000, np.float32)
+    x = hard_rows(rng, 530_000, np.float32)
     order = references.padded_order(x, -1)
     options = {"batch_ndim": 1, "implementation": implementation, "largest": False}
     found = kthvalue_op(
@@ -158,8 +190,28 @@ def test_an_unlucky_sample_changes_nothing(rng, margin, implementation):
     assert_same_bits(found["indices"], order[:, :3000])
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
+@pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])
+def test_narrower_instruction_sets(instruction_set):
+    chosen = "native and (dtype or columns or unlucky) and not 530001 and not instruction"
+    environment = os.environ | {"JAX_PRUNE_MAX_ISA": instruction_set, "JAX_PLATFORMS": "cpu"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        chosen,
+    ]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout
+
+
 @every
-@pytest.mark.parametrize("length", [0, 9, 600, 40000])
+@pytest.mark.parametrize("length", [0, 9, 600, 40000, 530_000])
 def test_a_traced_rank_out_of_range_gives_the_marker(rng, length, implementation):
     ranks = jnp.array([0, -1, length + 1, 2**31 - 1, -(2**31)])
     check_kthvalue(normal(rng, (5, length)), ranks, implementation=implementation)
@@ -168,6 +220,19 @@ def test_a_traced_rank_out_of_range_gives_the_marker(rng, length, implementation
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_a_wide_rank_does_not_wrap_round(dtype):
     assert jp.kthvalue([3.0, 1.0], jnp.array(2**32 + 1, dtype)).indices == 2
+
+
+@every
+@pytest.mark.parametrize(("rows", "length"), [(70, 17000), (300, 25000), (600, 513), (9000, 130)])
+def test_many_rows(rng, rows, length, implementation):
+    """Enough of them that the kernels choose for throughput."""
+    x = np.resize(hard_rows(rng, length, np.float16), (rows, length))
+    order = np.resize(references.padded_order(x[:11], -1), (rows, length + 1))
+    for k in (7, length // 2):
+        assert_same_bits(jp.kthvalue(x, k, implementation=implementation).indices, order[:, k - 1])
+    assert_same_bits(
+        jp.top_k(x, 30, largest=False, implementation=implementation).indices, order[:, :30]
+    )
 
 
 @every

@@ -30,17 +30,28 @@ class Kernel:
     attributes: Callable[..., dict[str, Any]] | None = None
     # (module, examples, **one example's operands, **options) -> bytes for each example.
     scratch: Callable[..., int] | None = None
-    # (platform, examples, **one example's operands, **options) -> whether XLA is faster.
-    loses_to_xla: Callable[..., bool] | None = None
+    # (platform, operands, call) -> whether XLA is faster. Never asked about symbolic shapes.
+    loses_to_xla: Callable[[str, Arrays, Call], bool] | None = None
+    # (**one example's operands, **options) -> why the handlers cannot take them, if so.
+    refuses: Callable[..., str | None] | None = None
 
-    def can_plan(self, operands: Arrays, call: Call) -> bool:
-        """Scratch space cannot be sized for an example of symbolic shape."""
-        return not self.scratch or not _is_symbolic(*call.examples(operands).values())
+    def refusal(self, operands: Arrays, call: Call) -> str | None:
+        example = call.examples(operands)
+        if self.scratch and _is_symbolic(*example.values()):
+            return "it needs to know the size of all but the batch axes"
+        return self.refuses(**example, **dict(call.options)) if self.refuses else None
 
     def is_fastest(self, platform: str, operands: Arrays, call: Call) -> bool:
-        if not self.loses_to_xla or _is_symbolic(*call.examples(operands).values()):
+        if not self.loses_to_xla or _is_symbolic(*operands.values()):
             return True
-        return not _ask(self.loses_to_xla, platform, operands, call)
+        return not self.loses_to_xla(platform, operands, call)
+
+    def _scratch_bytes(self, module: ModuleType, operands: Arrays, call: Call) -> int:
+        examples = math.prod(call.batch_shape(operands))
+        if jax.export.is_symbolic_dim(examples):
+            examples = 2**20  # plan for many
+        arguments = call.examples(operands) | dict(call.options)
+        return self.scratch(module, examples, **arguments) if self.scratch else 0
 
     def run(
         self,
@@ -70,7 +81,7 @@ class Kernel:
             )
             for n, x in results.items()
         }
-        if self.scratch and (size := _ask(self.scratch, module, operands, call)):
+        if size := self._scratch_bytes(module, operands, call):
             buffers["scratch"] = jax.core.ShapedArray((*batch, size), np.uint8)
         arguments = [
             jnp.broadcast_to(x, shared(shared_axes(x.shape, batch)) + x.shape[call.batch_ndim :])
@@ -96,13 +107,6 @@ class Kernel:
 
 def _is_symbolic(*arrays: Any) -> bool:
     return any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
-
-
-def _ask(rule: Callable[..., Any], subject: Any, operands: Arrays, call: Call) -> Any:
-    examples = math.prod(call.batch_shape(operands))
-    if jax.export.is_symbolic_dim(examples):
-        examples = 2**20  # plan for many
-    return rule(subject, examples, **call.examples(operands), **dict(call.options))
 
 
 def _lower_custom_call(

@@ -9,7 +9,7 @@ from types import ModuleType
 import jax
 
 # JAX's name for each platform that has kernels, and XLA's.
-_XLA_PLATFORMS = {"cuda": "CUDA"}
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
 
 def target_name(operation: str) -> str:

@@ -138,11 +138,10 @@ class Operation:
         if self.kernel is None or call.implementation == "xla":
             return False
         library = native.library(platform)
+        problem = self.kernel.refusal(operands, call)
         if self.name not in library.operations:
             problem = library.problem or f"there is none for {platform}"
-        elif not self.kernel.can_plan(operands, call):
-            problem = "it needs to know the size of all but the batch axes"
-        else:
+        if not problem:
             forced = call.implementation == "native"
             return forced or self.kernel.is_fastest(platform, operands, call)
         if call.implementation == "native":

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.take_rows import copy_rows, is_packed, linear_rows, marker_attributes
+from jax_prune._ops.take_rows import copy_rows, linear_rows, marker_attributes, refuse_packed
 
 _INT32_MAX = np.iinfo(np.int32).max
 
@@ -110,6 +110,6 @@ rebuild_padding_op = define(
     "rebuild_padding",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(attributes=marker_attributes, loses_to_xla=is_packed),
+    kernel=Kernel(attributes=marker_attributes, refuses=refuse_packed),
     tangent=_tangent,
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from types import ModuleType
 from typing import Any
 
@@ -80,6 +81,22 @@ def _scratch(
     return module.select_scratch_bytes(rows, x.shape[0], x.dtype.itemsize, k, is_top_k)
 
 
+def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> bool:
+    """Kernels select once for each rank, where XLA sorts each row once for all of them."""
+    rows = math.prod(operands["x"].shape[: call.batch_ndim])
+    if "where" in operands:
+        both = (operands[name].shape[: call.batch_ndim] for name in ("x", "where"))
+        rows = math.prod(jnp.broadcast_shapes(*both))
+    return math.prod(call.batch_shape(operands)) > rows * (16 if platform == "cuda" else 200)
+
+
+def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
+    """XLA's radix sort, which takes only single rows, beats merging a large share of one."""
+    k, length = dict(call.options)["k"], operands["x"].shape[-1]
+    is_single = math.prod(call.batch_shape(operands)) == 1 and "where" not in operands
+    return platform == "cuda" and is_single and k > max(2**16, length // 4)
+
+
 _INTERLEAVED = ("x", "where", "values", "indices")
 
 # The element of rank `ranks` if that operand is given (k is 0 then), or else of rank `k`.
@@ -92,6 +109,7 @@ kthvalue_op = define(
         _INTERLEAVED,
         attributes=lambda *, x, **_: {"filler": as_words(invalid_marker(x.dtype))[0]},
         scratch=functools.partial(_scratch, False),
+        loses_to_xla=_sorts_once_for_many_ranks,
     ),
     tangent=_tangent,
 )
@@ -106,6 +124,7 @@ top_k_op = define(
             "filler": as_words(worst_value(x.dtype, largest))[0]
         },
         scratch=functools.partial(_scratch, True),
+        loses_to_xla=_is_nearly_a_full_sort,
     ),
     tangent=_tangent,
 )

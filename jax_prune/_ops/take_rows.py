@@ -17,9 +17,9 @@ from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import as_words, gather, invalid_marker
 
 
-def is_packed(_platform: str, _examples: int, *, x: ShapeDtypeStruct, **_: Any) -> bool:
-    """XLA packs several elements of the narrowest types into a byte, so rows have no address."""
-    return x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8
+def refuse_packed(*, x: ShapeDtypeStruct, **_: Any) -> str | None:
+    is_packed = x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8
+    return f"XLA packs several {x.dtype} into a byte" if is_packed else None
 
 
 def marker_attributes(*, x: ShapeDtypeStruct, **_: Any) -> dict[str, int]:
@@ -99,7 +99,7 @@ take_rows_op = define(
         "rows": ShapeDtypeStruct(indices.shape + x.shape[1:], x.dtype)
     },
     portable=lambda *, x, indices, **_: {"rows": copy_rows(x, indices)},
-    kernel=Kernel(("x", "indices", "rows"), attributes=marker_attributes, loses_to_xla=is_packed),
+    kernel=Kernel(("x", "indices", "rows"), attributes=marker_attributes, refuses=refuse_packed),
     tangent=_tangent,
     transpose=_transpose,
 )

@@ -27,7 +27,16 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster_blocks = 1;
 };
+
+// Kernels that the driver compiled from sm_80 code have no clusters, even on a card that has.
+template <class... Parameters>
+int max_cluster_blocks(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90 ? 8 : 1;
+}
 
 // The most dynamic shared memory that a kernel may ask for: every supported card has it.
 constexpr int kMaxSharedBytes = 96 * 1024;
@@ -47,6 +56,10 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster_blocks > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

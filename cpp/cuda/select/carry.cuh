@@ -17,4 +17,12 @@ __device__ inline uint32_t shift_in_carry(uint32_t mask, uint64_t a, uint64_t b)
   return 2 * mask + (a + b < a);
 }
 
+// count + (the carry of a + b).
+__device__ inline uint32_t add_carry(uint32_t count, uint64_t a, uint64_t b) {
+  asm("{ .reg .u64 sum; add.cc.u64 sum, %1, %2; addc.u32 %0, %0, 0; }"
+      : "+r"(count)
+      : "l"(a), "l"(b));
+  return count;
+}
+
 }  // namespace jax_prune::cuda

@@ -29,10 +29,41 @@ struct alignas(2 * sizeof(Key)) Entry {
   }
 };
 
+template <class Key>
+__device__ Entry<Key> lesser(Entry<Key> a, Entry<Key> b) {
+  return b < a ? b : a;
+}
+
 // The entries from `low` up to, but without, `high`.
 template <class Key>
 struct Range {
   Entry<Key> low, high;
+};
+
+// N elements as they lie in memory. Whole words spare the compiler taking narrow ones apart.
+template <class Bits, int N>
+struct Packed {
+  using Word = KeyOf<Bits>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(Bits), kBits = 8 * sizeof(Bits);
+
+  Vector<Word, ceil_div(N, kPerWord)> words = {};
+
+  // Each element may be set once.
+  __device__ void set(int i, Bits element) {
+    words[i / kPerWord] |= Word{element} << i % kPerWord * kBits;
+  }
+
+  // Sets the 16 bytes of elements from `i` on.
+  __device__ void load(int i, const Bits* from) {
+    const auto vector =
+        Vector<Word, kVectorBytes / sizeof(Word)>::load(reinterpret_cast<const Word*>(from));
+#pragma unroll
+    for (int w = 0; w < kVectorBytes / sizeof(Word); ++w) words[i / kPerWord + w] = vector[w];
+  }
+
+  __device__ std::make_signed_t<Word> sign_extended(int i) const {
+    return static_cast<std::make_signed_t<Bits>>(words[i / kPerWord] >> i % kPerWord * kBits);
+  }
 };
 
 // Turns elements into keys that rise in the order of selection. It takes the dtype at run time,
@@ -53,12 +84,12 @@ class KeyCodec {
   }
 
   template <int N>
-  __device__ Vector<Key, N> keys(Vector<Bits, N> elements) const {
-    make_canonical(elements);
+  __device__ Vector<Key, N> keys(Packed<Bits, N> elements) const {
+    make_canonical(elements.words);
     Vector<Key, N> keys;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const std::make_signed_t<Key> value = static_cast<std::make_signed_t<Bits>>(elements[i]);
+      const auto value = elements.sign_extended(i);
       // Choosing by a multiplication keeps the busier integer pipe free.
       const Key minus_one_if_negative = value >> (8 * sizeof(Key) - 1);
       keys[i] = value ^ (minus_one_if_negative * flip_step_ + flip_);
@@ -66,35 +97,32 @@ class KeyCodec {
     return keys;
   }
 
-  __device__ Key key(Bits element) const { return keys(Vector<Bits, 2>{element, element})[0]; }
+  __device__ Key key(Bits element) const { return keys(Packed<Bits, 1>{{element}})[0]; }
 
  private:
   // Leaves one zero and one NaN. Adding +0 does both: it turns -0 into +0, keeps subnormals, and
   // gives the positive NaN with all bits set, except in float64.
   template <int N>
-  __device__ void make_canonical(Vector<Bits, N>& elements) const {
+  __device__ void make_canonical(Vector<Key, N>& words) const {
     if constexpr (sizeof(Bits) == 2) {
-      if (dtype_ == DType::kF16) map<__half2>(elements, [](auto x) { return __hadd2_rn(x, {}); });
+      if (dtype_ == DType::kF16) map<__half2>(words, [](auto x) { return __hadd2_rn(x, {}); });
       if (dtype_ == DType::kBF16) {
-        map<__nv_bfloat162>(elements, [](auto x) { return __hadd2_rn(x, {}); });
+        map<__nv_bfloat162>(words, [](auto x) { return __hadd2_rn(x, {}); });
       }
     } else if constexpr (sizeof(Bits) == 4) {
-      if (dtype_ == DType::kF32) map<float>(elements, [](float x) { return __fadd_rn(x, 0.f); });
+      if (dtype_ == DType::kF32) map<float>(words, [](float x) { return __fadd_rn(x, 0.f); });
     } else if constexpr (sizeof(Bits) == 8) {
       if (dtype_ != DType::kF64) return;
-      map<double>(elements, [](double x) {
+      map<double>(words, [](double x) {
         return x != x ? bit_cast<double>(kMaxKey / 2) : __dadd_rn(x, 0.);
       });
     }
   }
 
-  template <class Word, int N, class Function>
-  __device__ static void map(Vector<Bits, N>& elements, Function function) {
-    constexpr int kWords = N * sizeof(Bits) / sizeof(Word);
-    auto words = bit_cast<Vector<Word, kWords>>(elements);
+  template <class Number, int N, class Function>
+  __device__ static void map(Vector<Key, N>& words, Function function) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = function(words[i]);
-    elements = bit_cast<Vector<Bits, N>>(words);
+    for (Key& word : words.items) word = bit_cast<Key>(function(bit_cast<Number>(word)));
   }
 
   DType dtype_;

@@ -27,6 +27,13 @@ struct List {
     indices = reinterpret_cast<uint32_t*>(start + ListPlan::kHeaderBytes);
     keys = reinterpret_cast<Bits*>(indices + capacity);
   }
+
+  // An entry that does not fit is dropped. The count then shows that the list is unsound.
+  __device__ void set(uint32_t place, Entry<KeyOf<Bits>> entry) const {
+    if (place >= capacity) return;
+    keys[place] = entry.key;
+    indices[place] = entry.index;
+  }
 };
 
 // The shortest list of a row that is sure to hold the wanted ranks. If a sample misled, that is

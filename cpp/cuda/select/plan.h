@@ -3,31 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cmath>
-#include <cstdlib>
+#include <algorithm>
 
+#include "common/sampling.h"
 #include "common/selection.h"
 
 namespace jax_prune::cuda {
-
-inline int tune(const char* name, int value) {
-  const char* s = getenv(name);
-  return s ? atoi(s) : value;
-}  // TUNE
-
-// The ranks in a sample between which the wanted rank lies, unless the sample is very unlucky.
-struct SampleWindow {
-  float low, high;
-
-  // `fraction` of the row comes before the wanted rank.
-  HOST_DEVICE SampleWindow(int samples, float fraction, float margin) {
-    const float expected = samples * fraction;
-    // The second term covers the skew of the binomial near the ends of a row.
-    const float reach = margin * (sqrtf(expected * (1 - fraction)) + margin / 3);
-    low = expected - reach;
-    high = expected + reach;
-  }
-};
 
 // A list in a row's scratch space: a header with the bracket, the indices, and then the keys.
 struct ListPlan {
@@ -36,6 +17,7 @@ struct ListPlan {
   int64_t offset = 0;
   int32_t capacity = 0;  // a multiple of 16
   int32_t samples = 0;   // that choose its bracket
+  int32_t expected = 0;  // entries, on average
 
   HOST_DEVICE int64_t end(int itemsize) const {
     return offset + kHeaderBytes + int64_t{capacity} * (sizeof(uint32_t) + itemsize);
@@ -53,17 +35,32 @@ struct SiftPlan {
 };
 
 // The most slots that a warp's lanes sort, and the greatest k that one block does.
-constexpr int kMaxShortLength = 512;
+constexpr int kMaxShortLength = 1024;
+constexpr int kFewRanks = 8;  // that lanes find without sorting the whole row
 constexpr int max_block_k(int itemsize) { return itemsize == 8 ? 4096 : 8192; }
 
-// How many rows a block takes side by side, as a power of two.
-int log_teams(const Selection& selection);
+// Screening looks at a row in segments of one load by a warp.
+constexpr int kSegmentBytes = 512;
+constexpr int kMaxScreenedK = 128;
+
+// Where rows are the columns of a matrix, a block takes several, and neighbouring lanes belong to
+// different teams. Loads then coalesce across the rows, and nothing has to be transposed.
+constexpr int kMaxLogTeams = 3;
+constexpr int kMaxTeams = 1 << kMaxLogTeams;
+
+inline int log_teams(const Selection& selection) {
+  return std::min(ceil_log2(std::min(selection.x.stride[0], selection.rows)), kMaxLogTeams);
+}
 
 // The slots that a row takes in tiles: its length, and what alignment may put in front.
 int64_t row_slots(const Selection& selection);
 
 void select_short_rows(const Selection& selection, cudaStream_t stream);
 void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
+
+// The first list of `plan` must have a place for each segment.
+void select_by_screening(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
+
 void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 
 // Fills the one list of `plan` with the entries inside the bracket that its header holds.

@@ -1,6 +1,7 @@
 // Finds the entries around one rank, by histograms of the key's digits and then of the index's.
 #pragma once
 
+#include "cuda/common/cluster.cuh"
 #include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {
@@ -28,6 +29,7 @@ struct SearchState {
   uint32_t below;   // entries before the range
   uint32_t inside;  // entries in it; an upper bound until the first pass
   uint32_t listed;  // entries that `gather` has stored
+  uint32_t holds_nan;
 
   __device__ bool by_index() const { return key_bits == 0; }
 
@@ -46,7 +48,8 @@ struct SearchState {
   }
 };
 
-// All threads of the block call every method together, each team for its own row.
+// All threads of the block call every method together, each team for its own row. If blocks share
+// a row they form a cluster, whose first block decides and ends up with the list.
 template <class Bits>
 class RadixSearch {
  public:
@@ -54,26 +57,28 @@ class RadixSearch {
   using State = SearchState<Key>;
 
   // `memory` has `team_bytes` for each team. They hold its histogram, and later its list.
-  // With `keeps_below`, the entries before the range are wanted too.
   __device__ RadixSearch(const Team& team, State* states, char* memory, int team_bytes,
-                         uint32_t row_length, bool keeps_below)
+                         uint32_t row_length)
       : team_(team),
         states_(states),
         memory_(memory),
         team_bytes_(team_bytes),
-        index_bits_(bit_width(row_length)),
-        keeps_below_(keeps_below) {}
+        index_bits_(bit_width(row_length)) {}
 
   __device__ const State& state() const { return states_[team_.number]; }
   __device__ Range<Key> range() const { return state().range(index_bits_); }
   __device__ Entry<Key>* list() const { return memory<Entry<Key>>(team_.number); }
 
   // The source will hold at most `count` entries, all within `bounds`; `below` come before them.
-  __device__ void start(uint32_t rank, const Range<Key>& bounds, uint32_t below, uint32_t count) {
+  // With `keeps_below`, the entries before the range are wanted too.
+  __device__ void start(uint32_t rank, const Range<Key>& bounds, uint32_t below, uint32_t count,
+                        bool keeps_below) {
+    keeps_below_ = keeps_below;
     if (team_.member == 0) {
-      const int bits = bit_width(bounds.low.key ^ min(bounds.high.key, Key{KeyCodec<Bits>::kMaxKey}));
+      const int bits =
+          bit_width(bounds.low.key ^ min(bounds.high.key, Key{KeyCodec<Bits>::kMaxKey}));
       const Key key = bounds.low.key & ~low_bits<Key>(bits);
-      states_[team_.number] = {key, 0, 0, 0, bits, index_bits_, rank, below, count, 0};
+      states_[team_.number] = {key, 0, 0, 0, bits, index_bits_, rank, below, count};
     }
     __syncthreads();
   }
@@ -90,22 +95,26 @@ class RadixSearch {
       for (int bin = 4 * team_.member; searches && bin < now.bins(); bin += 4 * team_.size) {
         Vector<uint32_t, 4>{}.store(histogram + bin);
       }
+      if (team_.blocks > 1) arrive_at_cluster();
       __syncthreads();
       count_digits(source, now, searches, histogram);
-      __syncthreads();
+      if (team_.blocks > 1) send_histogram(now, searches, histogram);
+      sync_blocks();
       const int warp = threadIdx.x / kWarpSize;
-      if (warp < team_.count && needs_pass(states_[warp], most)) {
+      if (team_.block == 0 && warp < team_.count && needs_pass(states_[warp], most)) {
         choose_bin(states_[warp], memory<uint32_t>(warp));
+        __syncwarp();
+        if (lane() > 0 && lane() < team_.blocks) *in_block(&states_[warp], lane()) = states_[warp];
       }
-      __syncthreads();
+      sync_blocks();
     }
   }
 
   // Stores the kept entries in `list()`, in any order, and returns their number. If rank `last`
   // lies just past the range, up to one entry a warp is added, the least of which is that rank.
-  // `inspect` sees every tile.
-  template <class Source, class Inspector>
-  __device__ int gather(const Source& source, uint32_t last, Inspector inspect) {
+  // The state notes whether `finds_nan(tile)` for any tile.
+  template <class Source, class FindsNan>
+  __device__ int gather(const Source& source, uint32_t last, FindsNan finds_nan) {
     State& shared = states_[team_.number];
     Range<Key> kept = range();
     if (keeps_below_) kept.low = Entry<Key>::begin();
@@ -114,17 +123,12 @@ class RadixSearch {
 
     source.for_each_tile(team_, [&](const auto& tile) {
       constexpr int N = std::decay_t<decltype(tile)>::kSize;
-      inspect(tile);
+      if (finds_nan(tile)) atomicOr(&shared.holds_nan, 1u);
       const uint32_t before_end = mask_before(tile, kept.high);
       const uint32_t hits = before_end & ~mask_before(tile, kept.low);
-      if (!hits && !needs_next) return;
-      const auto indices = tile.indices();
-      Entry<Key>* to = list() + atomicAdd(&shared.listed, __popc(hits));
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (has_bit(hits, i)) *to++ = {indices[i], tile.keys[i]};
-      }
+      if (hits) store_entries(tile, hits, list() + atomicAdd(&shared.listed, __popc(hits)));
       if (!needs_next) return;
+      const auto indices = tile.indices();
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const Entry<Key> entry{indices[i], tile.keys[i]};
@@ -132,12 +136,16 @@ class RadixSearch {
       }
     });
     if (__any_sync(kAllLanes, needs_next)) {
-      next = team_.reduce_in_warp(next, [](auto a, auto b) { return a < b ? a : b; });
+      next = team_.reduce_in_warp(next, [](auto a, auto b) { return lesser(a, b); });
       if (team_.speaks_for_warp() && !next.is_end()) list()[atomicAdd(&shared.listed, 1u)] = next;
     }
-    __syncthreads();
+    sync_blocks();
+    if (team_.blocks > 1) send_list();
     return shared.listed;
   }
+
+  // For the first block of a cluster, once the others have left.
+  __device__ void go_on_alone() { team_.blocks = 1; }
 
   // Moves the list into registers, which frees its memory for the next histogram.
   template <int N>
@@ -158,6 +166,41 @@ class RadixSearch {
   template <class T>
   __device__ T* memory(int team) const {
     return reinterpret_cast<T*>(memory_ + team * team_bytes_);
+  }
+
+  __device__ void sync_blocks() const { team_.blocks > 1 ? sync_cluster() : __syncthreads(); }
+
+  __device__ static void add_seen(State& state, Key ones, Key zeros) {
+    using Atomic = std::conditional_t<sizeof(Key) == 8, unsigned long long, unsigned>;
+    atomicOr(reinterpret_cast<Atomic*>(&state.ones), Atomic{ones});
+    atomicOr(reinterpret_cast<Atomic*>(&state.zeros), Atomic{zeros});
+  }
+
+  __device__ void send_histogram(const State& now, bool searches, uint32_t* histogram) {
+    wait_for_cluster();  // whose first block has cleared its histogram then
+    __syncthreads();
+    if (team_.block == 0 || !searches) return;
+    uint32_t* totals = in_block(histogram, 0);
+    for (int bin = team_.member; bin < now.bins(); bin += team_.size) {
+      if (const uint32_t count = histogram[bin]) atomicAdd(&totals[bin], count);
+    }
+    State& own = states_[team_.number];
+    if (team_.member == 0) add_seen(*in_block(&own, 0), own.ones, own.zeros);
+  }
+
+  __device__ void send_list() {
+    State& own = states_[team_.number];
+    const uint32_t count = team_.block == 0 ? 0 : own.listed;
+    __syncthreads();
+    if (team_.block != 0 && team_.member == 0) {
+      own.listed = atomicAdd(&in_block(&own, 0)->listed, count);
+      if (own.holds_nan) atomicOr(&in_block(&own, 0)->holds_nan, 1u);
+    }
+    __syncthreads();
+    for (uint32_t i = team_.member; i < count; i += team_.size) {
+      in_block(list(), 0)[own.listed + i] = list()[i];
+    }
+    sync_cluster();
   }
 
   __device__ bool needs_pass(const State& state, uint32_t limit) const {
@@ -196,7 +239,9 @@ class RadixSearch {
         for (int i = 0; i < N; ++i) {
           const Key rest = tile.keys[i] ^ now.key;
           const Key counts = has_bit(tile.valid, i) & (rest <= open) ? ~Key{0} : 0;
-          atomicAdd(&histogram[static_cast<uint32_t>((rest >> shift & counts) | (kSpareBin & ~counts))], 1u);
+          atomicAdd(
+              &histogram[static_cast<uint32_t>((rest >> shift & counts) | (kSpareBin & ~counts))],
+              1u);
           seen[0] |= rest & counts;
           seen[1] |= ~rest & counts;
         }
@@ -206,11 +251,7 @@ class RadixSearch {
 
     seen = team_.reduce_in_warp(
         seen, [](auto a, auto b) { return Vector<Key, 2>{a[0] | b[0], a[1] | b[1]}; });
-    if (searches && team_.speaks_for_warp()) {
-      using Atomic = std::conditional_t<sizeof(Key) == 8, unsigned long long, unsigned>;
-      atomicOr(reinterpret_cast<Atomic*>(&states_[team_.number].ones), Atomic{seen[0]});
-      atomicOr(reinterpret_cast<Atomic*>(&states_[team_.number].zeros), Atomic{seen[1]});
-    }
+    if (searches && team_.speaks_for_warp()) add_seen(states_[team_.number], seen[0], seen[1]);
   }
 
   // One warp finds the bin of the rank: first the lane whose share holds it, then the bin there.
@@ -261,12 +302,12 @@ class RadixSearch {
     shared = state;
   }
 
-  const Team& team_;
+  Team team_;
   State* states_;
   char* memory_;
   int team_bytes_;
   int index_bits_;
-  bool keeps_below_;
+  bool keeps_below_ = false;
 };
 
 }  // namespace jax_prune::cuda

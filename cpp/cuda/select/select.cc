@@ -8,53 +8,72 @@
 namespace jax_prune::cuda {
 namespace {
 
+// Measured on an H100.
 struct Tuning {
-  // One block is faster than sifting up to this length.
-  static int max_block_length() { return tune("MAX_BLOCK_LENGTH", 32768); }
-  static constexpr int kMinSamples = 1024, kMaxSamples = 16384;
-  // A sample costs as much as this many candidates: it drags a sector in.
-  static int sample_cost() { return tune("SAMPLE_COST", 4); }
+  // Lanes sort rows up to this length, and longer ones if there are few or k is small.
+  static constexpr int kShortLength = 512, kFewShortRows = 512;
+  // Ranking the winners of a short row takes k * k steps.
+  static constexpr int kMaxShortK = 64;
+
+  // Screening pays from this length on, or from a shorter one while each row has a block to itself.
+  static constexpr int kScreenedLength = 24576, kScreenedLengthIfFew = 4096, kFewScreenedRows = 256;
+  // One block reads a row's segments, so beyond this sifting is faster.
+  static constexpr int kMaxSegments = 1 << 15;
+
+  // Sifting reads a row once, not twice, but takes a sample and two more launches.
+  static constexpr int kSiftedLength = 1 << 19, kSiftedListLength = 1 << 17;
+  static constexpr int kMinSamples = 256, kMaxSamples = 16384;
+  // What a sample costs, in candidates. It drags a sector in, but few rows wait for latency
+  // instead.
+  static constexpr int sample_cost(int64_t rows) { return rows > 8 ? 16 : 4; }
   // Lists have room for a bracket of this many standard deviations, and as many again of their own.
   static constexpr float kPlannedMargin = 4;
+
   // Scratch may take a quarter of the input, or this much in all for a small one.
   static constexpr int64_t kSmallScratchBytes = 4 << 20;
 };
 
+// With many winners, a row's scratch begins with the value and index of rank k. The space after
+// them serves to find these, and then holds the list of winners.
+constexpr int kLastWinnerBytes = 16;
+
 // What the plan depends on. `k` is 0 if it is not known.
 struct Problem {
+  int64_t rows;
   int32_t length;
   int itemsize;
   int32_t k;
   bool is_top_k;
 };
 
-// How many of `length` entries a bracket from `samples` may hold, where `fraction` come before it.
-int64_t list_capacity(int64_t length, int samples, float fraction, bool is_top_k) {
+// A list for a bracket from `samples` of `length` entries, of which `fraction` come before the
+// rank.
+ListPlan plan_list(int64_t offset, int64_t length, int samples, float fraction, bool is_top_k) {
   const SampleWindow window(samples, fraction, Tuning::kPlannedMargin);
   const float low = is_top_k ? 0 : std::max(window.low, 0.f);
-  const float width = std::min<float>(window.high, samples) - low;
-  // The ends of a bracket are rounded outwards, by a few samples each.
-  const double most = width * 1.0625 + 4 + Tuning::kPlannedMargin * std::sqrt(width);
-  return round_up(static_cast<int64_t>(most / samples * length) + 1, 16);
+  const double width = std::min<float>(window.high, samples) - low + 1;
+  const double most = width + window.slack() + Tuning::kPlannedMargin * std::sqrt(width);
+  const auto entries = [&](double count) -> int32_t {
+    return round_up(static_cast<int64_t>(std::min(count / samples, 0.5) * length) + 1, 16);
+  };
+  return {offset, entries(most), samples, entries(width)};
 }
 
 // The cheapest plan that fits into `budget` bytes for each row. It may have no levels.
 SiftPlan plan_sifting(const Problem& problem, int64_t budget) {
   SiftPlan plan;
   int64_t length = problem.length;
-  while (length > Tuning::max_block_length() * (plan.levels ? tune("LEVEL_FACTOR", 2) : 1) &&
+  while (length > (plan.levels ? Tuning::kSiftedListLength : Tuning::kSiftedLength) &&
          plan.levels < SiftPlan::kMaxLevels) {
     // In a list, rank k of the row lies about in the middle.
     const bool is_known = problem.k > 0 && (plan.levels == 0 || problem.is_top_k);
     const float fraction = is_known ? std::min(1.f, 1.f * problem.k / length) : 0.5f;
     ListPlan best;
     int64_t least_cost = length / 2;
-    for (int samples = tune("MIN_SAMPLES", Tuning::kMinSamples); samples <= Tuning::kMaxSamples;
-         samples *= 2) {
-      const int64_t capacity = list_capacity(length, samples, fraction, problem.is_top_k);
-      const int64_t cost = capacity + Tuning::sample_cost() * samples;
-      if (capacity >= length / 2) continue;
-      const ListPlan list{plan.row_bytes, static_cast<int32_t>(capacity), samples};
+    for (int samples = Tuning::kMinSamples; samples <= Tuning::kMaxSamples; samples *= 2) {
+      const ListPlan list = plan_list(plan.row_bytes, length, samples, fraction, problem.is_top_k);
+      const int64_t cost = list.capacity + Tuning::sample_cost(problem.rows) * samples;
+      if (list.capacity >= length / 2) continue;
       if (list.end(problem.itemsize) > budget || (best.samples && cost >= least_cost)) continue;
       best = list;
       least_cost = cost;
@@ -67,13 +86,31 @@ SiftPlan plan_sifting(const Problem& problem, int64_t budget) {
   return plan;
 }
 
+// The list for the least keys of a row's segments. It has no capacity if screening does not pay.
+ListPlan list_of_segments(const Problem& problem) {
+  const int64_t segments = int64_t{problem.length} * problem.itemsize / kSegmentBytes + 2;
+  const bool are_few = problem.rows <= Tuning::kFewScreenedRows;
+  const bool pays =
+      problem.length > (are_few ? Tuning::kScreenedLengthIfFew : Tuning::kScreenedLength) &&
+      segments <= Tuning::kMaxSegments && problem.k > 0 && problem.k <= kMaxScreenedK &&
+      problem.k * (are_few ? 2 : 3) <= segments;
+  if (!pays) return {};
+  return {0, static_cast<int32_t>(round_up(segments, 16)), 0, static_cast<int32_t>(segments)};
+}
+
+int64_t scratch_to_find(const Problem& problem) {
+  const int64_t budget =
+      std::max(int64_t{problem.length} * problem.itemsize / 4 - 2 * kLastWinnerBytes,
+               Tuning::kSmallScratchBytes / std::max<int64_t>(problem.rows, 1));
+  const ListPlan segments = list_of_segments(problem);
+  // Whether rows are contiguous, as screening needs, shows only in the handler.
+  return std::max(segments.capacity ? segments.end(problem.itemsize) : 0,
+                  plan_sifting(problem, budget).row_bytes);
+}
+
 bool has_many_winners(const Problem& problem) {
   return problem.is_top_k && problem.k > max_block_k(problem.itemsize);
 }
-
-// With many winners, a row's scratch begins with the value and index of rank k. The space after
-// them serves to find these, and then holds the list of winners.
-constexpr int kLastWinnerBytes = 16;
 
 ListPlan list_of_winners(const Problem& problem) {
   require(problem.k <= INT32_MAX - 16, "k is too close to 2^31");
@@ -81,16 +118,23 @@ ListPlan list_of_winners(const Problem& problem) {
 }
 
 bool suits_short_rows(const Selection& selection) {
-  // Ranking the winners of a short row takes k * k steps.
-  if (selection.goal == Goal::kTopByValue && selection.k > tune("SHORT_K", 64)) return false;
-  const bool is_cheap = selection.k > 0 && selection.k <= 8;
-  return row_slots(selection) <= (is_cheap ? kMaxShortLength : tune("SHORT_MAX", 256));
+  if (selection.goal == Goal::kTopByValue && selection.k > Tuning::kMaxShortK) return false;
+  const bool is_cheap =
+      (selection.k > 0 && selection.k <= kFewRanks) || selection.rows <= Tuning::kFewShortRows;
+  return row_slots(selection) <= (is_cheap ? kMaxShortLength : Tuning::kShortLength);
 }
 
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
-  const Problem problem{selection.length, selection.x.itemsize, selection.k, selection.is_top_k()};
+  const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,
+                        selection.is_top_k()};
+  const ListPlan segments = list_of_segments(problem);
+  if (segments.capacity && selection.x.stride[0] == 1 && selection.goal != Goal::kRankAndNext &&
+      segments.end(problem.itemsize) <= selection.scratch.bytes) {
+    const SiftPlan plan{selection.scratch.data, row_bytes, 0, {segments}};
+    return select_by_screening(selection, plan, stream);
+  }
   SiftPlan plan = plan_sifting(problem, selection.scratch.bytes);
   plan.scratch = selection.scratch.data;
   plan.row_bytes = row_bytes;
@@ -100,20 +144,10 @@ void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_
 
 }  // namespace
 
-int log_teams(const Selection& selection) {
-  constexpr int kMaxLog = 3;
-  const Tensor& x = selection.x;
-  return x.stride[0] > 1 ? std::min(ceil_log2(std::min(x.stride[0], selection.rows)),
-                                    tune("LOG_TEAMS", kMaxLog))
-                         : 0;
-}
-
 int64_t select_scratch_bytes(int64_t rows, int32_t length, int itemsize, int32_t k, bool is_top_k) {
-  const int64_t budget = std::max(int64_t{length} * itemsize / 4 - 2 * kLastWinnerBytes,
-                                  Tuning::kSmallScratchBytes / std::max<int64_t>(rows, 1));
-  const Problem problem{length, itemsize, k, is_top_k};
-  if (!has_many_winners(problem)) return plan_sifting(problem, budget).row_bytes;
-  return kLastWinnerBytes + std::max(plan_sifting({length, itemsize, k, false}, budget).row_bytes,
+  const Problem problem{rows, length, itemsize, k, is_top_k};
+  if (!has_many_winners(problem)) return scratch_to_find(problem);
+  return kLastWinnerBytes + std::max(scratch_to_find({rows, length, itemsize, k, false}),
                                      list_of_winners(problem).end(itemsize));
 }
 
@@ -122,7 +156,7 @@ void select(const Selection& whole, cudaStream_t stream) {
   Selection selection = whole;
   const int64_t row_bytes = whole.scratch.bytes / whole.rows;
   selection.scratch.bytes = row_bytes;
-  const Problem problem{whole.length, whole.x.itemsize, whole.k, whole.is_top_k()};
+  const Problem problem{whole.rows, whole.length, whole.x.itemsize, whole.k, whole.is_top_k()};
   if (!has_many_winners(problem)) return select_by_length(selection, row_bytes, stream);
 
   const auto in_scratch = [&](const Tensor& like, int offset) {

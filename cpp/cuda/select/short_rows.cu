@@ -6,13 +6,10 @@
 namespace jax_prune::cuda {
 namespace {
 
-constexpr int kItems = 16;  // consecutive elements in each lane
-constexpr int kFewRanks = 8;
 constexpr int kThreads = 128;
-static_assert(kMaxShortLength == kItems * kWarpSize);
 
 // Sorts the first N items, which rise and then fall or are a rotation of that.
-template <int N, class Key>
+template <int N, class Key, int kItems>
 __device__ void sort_bitonic(Vector<Key, kItems>& keys) {
 #pragma unroll
   for (int gap = N / 2; gap >= 1; gap /= 2) {
@@ -24,7 +21,7 @@ __device__ void sort_bitonic(Vector<Key, kItems>& keys) {
 }
 
 // Compares the first N items with those of the lane `distance` away, and keeps one side.
-template <int N, bool kMirrored, class Key>
+template <int N, bool kMirrored, class Key, int kItems>
 __device__ void exchange(Vector<Key, kItems>& keys, int distance, bool keeps_greater) {
   Vector<Key, N> theirs;
 #pragma unroll
@@ -38,7 +35,7 @@ __device__ void exchange(Vector<Key, kItems>& keys, int distance, bool keeps_gre
 }
 
 // Leaves rank r of the row in item r % kItems of lane r / kItems.
-template <class Key>
+template <class Key, int kItems>
 __device__ void sort_row(Vector<Key, kItems>& keys, int lanes) {
   sort_registers(keys);
   for (int half = 1; half < lanes; half *= 2) {
@@ -49,7 +46,7 @@ __device__ void sort_row(Vector<Key, kItems>& keys, int lanes) {
 }
 
 // The same for the first kFewRanks ranks alone, at half the cost.
-template <class Key>
+template <class Key, int kItems>
 __device__ void sort_first_ranks(Vector<Key, kItems>& keys, int lanes) {
   sort_registers(keys);
   for (int distance = 1; distance < lanes; distance *= 2) {
@@ -59,7 +56,7 @@ __device__ void sort_first_ranks(Vector<Key, kItems>& keys, int lanes) {
 }
 
 // Item `i` of the first N, without an index at run time, which would push them out of registers.
-template <int N, class Key>
+template <int N, class Key, int kItems>
 __device__ Key item_at(Vector<Key, kItems> keys, uint32_t i) {
   if constexpr (N == 1) {
     return keys[0];
@@ -94,7 +91,8 @@ struct Winners {
   }
 };
 
-template <class Bits, bool kOnlyFirstRanks>
+// A lane holds kItems consecutive elements.
+template <class Bits, int kItems, bool kOnlyFirstRanks>
 __global__ void __launch_bounds__(kThreads)
     short_rows(const __grid_constant__ Selection selection, int log_lanes) {
   using Key = KeyOf<Bits>;
@@ -107,10 +105,7 @@ __global__ void __launch_bounds__(kThreads)
   const Wanted wanted = selection.wanted(number);
 
   Vector<Key, kItems> sorted = tile.keys;
-  if (tile.valid != (1 << kItems) - 1) {
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) sorted[i] = has_bit(tile.valid, i) ? sorted[i] : ~Key{0};
-  }
+  lose_invalid(sorted, tile.valid);
   kOnlyFirstRanks ? sort_first_ranks(sorted, lanes) : sort_row(sorted, lanes);
   const auto winners_up_to = [&](uint32_t rank) {
     const uint32_t slot = min(rank, static_cast<uint32_t>(lanes * kItems - 1));
@@ -150,7 +145,8 @@ __global__ void __launch_bounds__(kThreads)
     } else if (selection.goal == Goal::kTopByIndex) {
       results.put(place, list[place].index);
     } else {
-      results.put(count_before(list, winners.count, list[place]), list[place].index);
+      results.put(winners.count - 1 - count_after(list[place], list, winners.count),
+                  list[place].index);
     }
   }
 }
@@ -167,7 +163,11 @@ int64_t row_slots(const Selection& selection) {
 }
 
 void select_short_rows(const Selection& selection, cudaStream_t stream) {
-  const int log_lanes = ceil_log2(ceil_div(row_slots(selection), kItems));
+  // More items in a lane mean less work for each, and a longer wait for the first result.
+  const int64_t slots = row_slots(selection);
+  const bool is_busy = selection.rows * slots > 1 << 20 && selection.x.itemsize < 8;
+  const int items = slots > (is_busy ? 16 : 16 * kWarpSize) ? 32 : 16;
+  const int log_lanes = ceil_log2(ceil_div(slots, items));
   const bool only_first_ranks =
       selection.k > 0 && selection.k <= kFewRanks - (selection.goal == Goal::kRankAndNext);
   visit_width(selection.x.itemsize, [&](auto bits) {
@@ -176,8 +176,10 @@ void select_short_rows(const Selection& selection, cudaStream_t stream) {
     if (selection.is_top_k()) {
       grid.shared_bytes = (kThreads >> log_lanes) * (selection.k | 1) * sizeof(Entry<KeyOf<Bits>>);
     }
-    launch(only_first_ranks ? short_rows<Bits, true> : short_rows<Bits, false>, grid, stream,
-           selection, log_lanes);
+    auto kernel = only_first_ranks ? short_rows<Bits, 16, true> : short_rows<Bits, 16, false>;
+    if (items == 32)
+      kernel = only_first_ranks ? short_rows<Bits, 32, true> : short_rows<Bits, 32, false>;
+    launch(kernel, grid, stream, selection, log_lanes);
   });
 }
 

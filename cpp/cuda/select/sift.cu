@@ -1,66 +1,85 @@
 // Long rows, after Floyd and Rivest: a sample brackets the wanted rank, and one pass at memory
 // speed counts what lies before the bracket and lists what lies in it. Brackets are entries, not
 // values, so ties cannot overfill a list.
+#include <algorithm>
+
 #include "cuda/select/lists.cuh"
 #include "cuda/select/radix_search.cuh"
 
 namespace jax_prune::cuda {
 namespace {
 
-// One position from each of `samples` equal strata, jittered against periodic rows. All rows take
-// the same positions, so that the columns of a matrix share their sectors.
-__device__ uint32_t sample_position(uint32_t stratum, int log_samples, uint32_t length) {
-  uint32_t hash = (stratum + 1) * 0x9e3779b1u;
-  hash = (hash ^ hash >> 15) * 0x85ebca77u;
-  hash = (hash ^ hash >> 13) * 0xc2b2ae3du;
-  return (uint64_t{stratum} * length + __umulhi(hash, length)) >> log_samples;
-}
+// 2^log_count elements of a row. Each pass reads them again, from the cache.
+template <class Bits>
+struct Sample {
+  static constexpr int kItems = 4;
 
-// A block finds one end of one row's bracket. Top k needs only the upper end.
-template <class Bits, int kItems>
+  const Row<Bits>& row;
+  int log_count;
+
+  struct Tile : HeldTile<KeyOf<Bits>, kItems> {
+    const uint32_t* listed_indices;
+
+    __device__ Vector<uint32_t, kItems> indices() const {
+      auto indices = this->held_indices;
+#pragma unroll
+      for (uint32_t& index : indices.items) index = listed_indices ? listed_indices[index] : index;
+      return indices;
+    }
+  };
+
+  template <class Visitor>
+  __device__ void for_each_tile(const Team& team, Visitor visit) const {
+    for (uint32_t first = (team.block * team.size + team.member) * kItems; first < 1u << log_count;
+         first += team.blocks * team.size * kItems) {
+      Packed<Bits, kItems> elements;
+      Tile tile{{}, row.listed_indices};
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) {
+        const uint32_t at = sample_position(first + i, row.length) >> log_count;
+        elements.set(i, row.data[at * row.stride]);
+        tile.set(i, {at, 0}, row.allows(at));
+      }
+      tile.keys = row.codec.keys(elements);
+      visit(tile);
+    }
+  }
+};
+
+// A cluster finds one end of one row's bracket. Top k needs only the upper end.
+template <class Bits>
 __global__ void __launch_bounds__(1024)
     choose_bracket(const __grid_constant__ Selection selection,
-                   const __grid_constant__ SiftPlan plan, int level) {
+                   const __grid_constant__ SiftPlan plan, int level, int log_blocks) {
   using Key = KeyOf<Bits>;
   __shared__ SearchState<Key> state;
   __shared__ uint4 histogram[kHistogramBytes / sizeof(uint4)];
-  const bool is_upper = selection.is_top_k() || blockIdx.x % 2;
-  const int64_t number = selection.is_top_k() ? blockIdx.x : blockIdx.x / 2;
+  const Team team(0, 1 << log_blocks, blockIdx.x & ((1 << log_blocks) - 1));
+  const uint32_t cluster = blockIdx.x >> log_blocks;
+  const bool is_upper = selection.is_top_k() || cluster % 2;
+  const int64_t number = selection.is_top_k() ? cluster : cluster / 2;
   const Wanted wanted = selection.wanted(number);
   const Candidates<Bits> candidates(selection, plan, level, number, wanted, Reads::kLists);
   if (candidates.levels < level) return;
   const Row<Bits>& row = candidates.row;
 
   // What `where` excludes ranks after everything, so the window ignores how much that is.
-  const int samples = blockDim.x * kItems;
+  const int samples = plan.lists[level].samples;
   const float fraction = static_cast<float>(wanted.pivot - candidates.below) / max(row.length, 1u);
   const SampleWindow window(samples, fminf(fraction, 1), selection.sample_margin);
   const float rank = is_upper ? ceilf(window.high) : floorf(window.low);
 
   Entry<Key> bound = is_upper ? Entry<Key>::end() : Entry<Key>::begin();
   if (rank >= 0 && rank < samples && row.length > 0) {
-    Vector<Bits, kItems> elements;
-    HeldTile<Key, kItems> sample;
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      const uint32_t at =
-          sample_position(i * blockDim.x + threadIdx.x, __ffs(samples) - 1, row.length);
-      elements[i] = row.data[at * row.stride];
-      sample.set(i, {row.listed_indices ? row.listed_indices[at] : at, 0}, row.allows(at));
-    }
-    sample.keys = row.codec.keys(elements);
-
-    const Team team;
-    RadixSearch<Bits> search(team, &state, reinterpret_cast<char*>(histogram), 0, selection.length,
-                             false);
-    search.start(static_cast<uint32_t>(rank), candidates.bounds, 0, samples);
-    const uint32_t slack = max(2, static_cast<int>(window.high - window.low) / 16);
-    search.narrow(sample, slack, slack);
+    RadixSearch<Bits> search(team, &state, reinterpret_cast<char*>(histogram), 0, selection.length);
+    search.start(static_cast<uint32_t>(rank), candidates.bounds, 0, samples, false);
+    const uint32_t slack = window.slack();
+    search.narrow(Sample<Bits>{row, __ffs(samples) - 1}, slack, slack);
     if (!is_upper) bound = search.range().low;
     if (is_upper && state.rank < state.below + state.inside) bound = search.range().high;
   }
 
-  if (threadIdx.x != 0) return;
+  if (team.block != 0 || threadIdx.x != 0) return;
   auto& header = *List<Bits>(plan, level, number).header;
   (is_upper ? header.bracket.high : header.bracket.low) = bound;
   if (selection.is_top_k()) header.bracket.low = Entry<Key>::begin();
@@ -68,67 +87,73 @@ __global__ void __launch_bounds__(1024)
 }
 
 constexpr int kFilterThreads = 256;
+constexpr int kFilterBlocksPerMultiprocessor = 3;
+
+template <class Bits, Reads kReads>
+constexpr int kFilterItems = (sizeof(Bits) == 8 ? 16 : 32) / (kReads == Reads::kLists ? 2 : 1);
 
 template <class Bits>
-constexpr int kFilterItems = sizeof(Bits) == 8 ? 16 : 32;
+constexpr int kStagedEntries = 32 * 1024 / sizeof(Entry<KeyOf<Bits>>);
 
-// A block reads one tile of its rows. It notes where the hits are in shared memory, so that it
-// needs one global atomic a row and writes the list in whole sectors.
+// A block streams through its tiles without a barrier, and stages the hits in shared memory. It
+// then needs one global atomic a row, and writes the list in whole sectors.
 template <class Bits, Reads kReads>
-__global__ void __launch_bounds__(kFilterThreads, 4)
+__global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor)
     filter(const __grid_constant__ Selection selection, const __grid_constant__ SiftPlan plan,
-           int level, int log_teams, uint32_t row_groups) {
-  constexpr int kItems = kFilterItems<Bits>;
-  __shared__ uint16_t all_hits[kFilterThreads * kItems];
-  __shared__ uint32_t belows[kMaxTeams], counts[kMaxTeams], starts[kMaxTeams];
-  if (kReads != Reads::kStrided) log_teams = 0;
-  const Team team(log_teams);
+           int level, int log_teams, uint32_t groups, uint32_t blocks) {
+  using Key = KeyOf<Bits>;
+  struct Tally {
+    uint32_t below, reserved, staged, start;
+  };
+  __shared__ Entry<Key> all_staged[kStagedEntries<Bits>];
+  __shared__ Tally tallies[kMaxTeams];
   // Neighbouring blocks take neighbouring rows if those are interleaved, and else one row.
-  const uint32_t tiles = gridDim.x / row_groups;
-  const uint32_t group = log_teams ? blockIdx.x % row_groups : blockIdx.x / tiles;
-  const uint32_t tile_number = log_teams ? blockIdx.x / row_groups : blockIdx.x % tiles;
-  const bool writes = int64_t{group} * team.count + team.number < selection.rows;
-  const int64_t number = writes ? int64_t{group} * team.count + team.number : selection.rows - 1;
+  constexpr bool kStrided = kReads == Reads::kStrided;
+  const Team team(kStrided ? log_teams : 0, blocks,
+                  kStrided ? blockIdx.x / groups : blockIdx.x % blocks);
+  bool writes;
+  const int64_t number =
+      team.row(kStrided ? blockIdx.x % groups : blockIdx.x / blocks, selection.rows, writes);
   const Candidates<Bits> candidates(selection, plan, level, number,
-                                    kReads == Reads::kLists ? selection.wanted(number) : Wanted{}, kReads);
+                                    kReads == Reads::kLists ? selection.wanted(number) : Wanted{},
+                                    kReads);
   if (candidates.levels < level) return;  // only lists have levels, and they go one to a block
   const Row<Bits>& row = candidates.row;
   const List<Bits> list(plan, level, number);
   const auto bracket = list.header->bracket;
-
-  constexpr int kPerVector = Row<Bits>::kPerVector;
-  const uint32_t offset = tile_number * team.size * kItems;
-  const auto tile =
-      row.template load<kItems>(offset + team.member * kPerVector, team.size * kPerVector);
-  if (team.member == 0) belows[team.number] = counts[team.number] = 0;
+  const uint32_t room = kStagedEntries<Bits> / team.count;
+  Entry<Key>* staged = all_staged + team.number * room;
+  Tally& tally = tallies[team.number];
+  if (team.member == 0) tally = {0, 0, ~0u};
   __syncthreads();
 
-  const uint32_t before = mask_before(tile, bracket.low);
-  uint32_t hits = mask_before(tile, bracket.high) & ~before;
-  if (level == 0 && holds_nan<Bits>(selection, tile)) list.header->holds_nan = true;
-  const uint32_t below = team.reduce_in_warp(__popc(before), [](int a, int b) { return a + b; });
-  if (team.speaks_for_warp()) atomicAdd(&belows[team.number], below);
-  uint16_t* team_hits = all_hits + team.number * team.size * kItems;
-  const uint32_t origin = offset - row.head;
-  if (hits) {
-    uint16_t* to = team_hits + atomicAdd(&counts[team.number], __popc(hits));
-    for (; hits; hits &= hits - 1) *to++ = tile.position(__ffs(hits) - 1) - origin;
-  }
+  uint32_t below = 0;
+  const auto sift_tile = [&](const auto& tile) {
+    const uint32_t before = mask_before(tile, bracket.low);
+    uint32_t hits = mask_before(tile, bracket.high) & ~before;
+    below += __popc(before);
+    if (kReads != Reads::kLists && holds_nan<Bits>(selection, tile)) list.header->holds_nan = true;
+    if (!hits) return;
+    const uint32_t place = atomicAdd(&tally.reserved, __popc(hits));
+    if (place + __popc(hits) <= room) return store_entries(tile, hits, staged + place);
+    // In a sorted row, a few tiles hold all the hits.
+    atomicMin(&tally.staged, place);
+    uint32_t next = atomicAdd(&list.header->counts, __popc(hits));
+#pragma unroll 4
+    for (; hits; hits &= hits - 1) list.set(next++, row.entry(tile.position(__ffs(hits) - 1)));
+  };
+  if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>>(team, sift_tile);
+  below = team.reduce_in_warp(below, [](uint32_t a, uint32_t b) { return a + b; });
+  if (team.speaks_for_warp()) atomicAdd(&tally.below, below);
   __syncthreads();
 
-  const uint32_t count = writes ? counts[team.number] : 0;
-  if (team.member == 0 && writes && (count || belows[team.number])) {
-    const auto both = static_cast<unsigned long long>(belows[team.number]) << 32 | count;
-    starts[team.number] = atomicAdd(&list.header->counts, both);
+  const uint32_t count = min(tally.reserved, tally.staged);
+  if (team.member == 0 && (count || tally.below)) {
+    tally.start =
+        atomicAdd(&list.header->counts, static_cast<unsigned long long>(tally.below) << 32 | count);
   }
   __syncthreads();
-  for (uint32_t i = team.member; i < count; i += team.size) {
-    const uint32_t place = starts[team.number] + i;
-    if (place >= list.capacity) break;
-    const auto entry = row.entry(origin + team_hits[i]);
-    list.keys[place] = entry.key;
-    list.indices[place] = entry.index;
-  }
+  for (uint32_t i = team.member; i < count; i += team.size) list.set(tally.start + i, staged[i]);
 }
 
 }  // namespace
@@ -137,12 +162,18 @@ void fill_list(const Selection& selection, const SiftPlan& plan, int level, cuda
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
     const int log_count = level ? 0 : log_teams(selection);
-    const int64_t slots = level ? plan.lists[level - 1].capacity : row_slots(selection);
-    const int64_t tiles = ceil_div(slots, (kFilterThreads >> log_count) * kFilterItems<Bits>);
-    const int64_t row_groups = ceil_div(selection.rows, 1 << log_count);
+    const int64_t groups = ceil_div(selection.rows, 1 << log_count);
+    const int64_t slots = level ? plan.lists[level - 1].expected : row_slots(selection);
+    // Enough blocks to stage all hits, rounded up to whole waves of the GPU.
+    const int64_t staging =
+        ceil_div(int64_t{plan.lists[level].capacity} << log_count, kStagedEntries<Bits>);
+    const int64_t wave = multiprocessors() * kFilterBlocksPerMultiprocessor;
     visit_reads(selection, level, [&](auto reads) {
-      launch(filter<Bits, reads()>, {row_groups * tiles, kFilterThreads}, stream, selection, plan, level,
-           log_count, static_cast<uint32_t>(row_groups));
+      const int64_t tiles =
+          ceil_div(slots, (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
+      const int64_t blocks = std::min(round_up(groups * staging, wave) / groups, tiles);
+      launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan,
+             level, log_count, static_cast<uint32_t>(groups), static_cast<uint32_t>(blocks));
     });
   });
 }
@@ -150,12 +181,17 @@ void fill_list(const Selection& selection, const SiftPlan& plan, int level, cuda
 void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream) {
   for (int level = 0; level < plan.levels; ++level) {
     visit_width(selection.x.itemsize, [&](auto bits) {
-      using Bits = decltype(bits);
-      const int samples = plan.lists[level].samples;
-      const int items = samples <= tune("SAMPLE_SMALL", 4096) ? 4 : 16;
-      const Grid grid{selection.rows * (selection.is_top_k() ? 1 : 2), samples / items};
-      launch(items == 4 ? choose_bracket<Bits, 4> : choose_bracket<Bits, 16>, grid, stream,
-             selection, plan, level);
+      const auto kernel = choose_bracket<decltype(bits)>;
+      // Scattered loads are slow on one multiprocessor, so a few large samples spread out.
+      const int64_t ends = selection.rows * (selection.is_top_k() ? 1 : 2);
+      const int tiles = plan.lists[level].samples / Sample<decltype(bits)>::kItems;
+      int log_blocks = 0;
+      while (2 << log_blocks <= max_cluster_blocks(kernel) && tiles >> log_blocks > 256 &&
+             ends << (log_blocks + 1) <= multiprocessors()) {
+        ++log_blocks;
+      }
+      const Grid grid{ends << log_blocks, std::min(tiles >> log_blocks, 1024), 0, 1 << log_blocks};
+      launch(kernel, grid, stream, selection, plan, level, log_blocks);
     });
     fill_list(selection, plan, level, stream);
   }

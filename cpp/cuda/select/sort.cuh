@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cuda/select/carry.cuh"
 #include "cuda/select/entry.cuh"
 #include "cuda/select/team.cuh"
 
@@ -53,13 +54,19 @@ __device__ void sort_registers(Vector<T, N>& items) {
 // threads' shares over the banks.
 constexpr int kListItems = 9;
 
-// The number of entries in `list` that come before `entry`.
+// How many of the first `count` entries in `list` come after `entry`.
 template <class Key>
-__device__ int count_before(const Entry<Key>* list, int count, Entry<Key> entry) {
-  int before = 0;
+__device__ int count_after(Entry<Key> entry, const Entry<Key>* list, int count) {
+  uint32_t later = 0;
 #pragma unroll 8
-  for (int i = 0; i < count; ++i) before += list[i] < entry;
-  return before;
+  for (int i = 0; i < count; ++i) {
+    if constexpr (sizeof(Key) == 4) {
+      later = add_carry(later, bit_cast<uint64_t>(list[i]), ~bit_cast<uint64_t>(entry));
+    } else {
+      later += entry < list[i];
+    }
+  }
+  return later;
 }
 
 // Sorts each team's list. `longest` is the same in the whole block, and no count exceeds it.
@@ -103,12 +110,11 @@ __device__ void merge_sort(Entry<Key>* list, int count, int longest, const Team&
       for (int i = 0; i < kListItems; ++i) {
         const bool takes_right = from_right < from_left;
         mine[i] = takes_right ? from_right : from_left;
-        const Entry<Key> next = takes_right ? read(++b, end) : read(++a, right);
-        if (takes_right) {
-          from_right = next;
-        } else {
-          from_left = next;
-        }
+        a += !takes_right;
+        b += takes_right;
+        const Entry<Key> next = read(takes_right ? b : a, takes_right ? end : right);
+        from_left = takes_right ? from_left : next;
+        from_right = takes_right ? next : from_right;
       }
     }
     __syncthreads();

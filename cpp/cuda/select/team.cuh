@@ -1,4 +1,4 @@
-// The threads of a block that work on one row.
+// The threads that work on one row.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -6,22 +6,35 @@
 
 namespace jax_prune::cuda {
 
-// Where rows are the columns of a matrix, a block takes several, and neighbouring lanes belong to
-// different teams. Loads then coalesce across the rows, and nothing has to be transposed.
-constexpr int kMaxLogTeams = 3;
-constexpr int kMaxTeams = 1 << kMaxLogTeams;
+template <class T>
+__device__ T shuffle_xor(T value, int distance) {
+  auto words = bit_cast<Vector<uint32_t, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (uint32_t& word : words.items) word = __shfl_xor_sync(kAllLanes, word, distance);
+  return bit_cast<T>(words);
+}
 
 struct Team {
   int count;   // teams in the block
   int number;  // of this team
   int size;    // a multiple of the warp size
   int member;
+  int blocks, block;  // so many blocks share the row, each with a team like this one
 
-  __device__ explicit Team(int log_count = 0)
+  __device__ explicit Team(int log_count = 0, int blocks = 1, int block = 0)
       : count(1 << log_count),
         number(threadIdx.x & (count - 1)),
         size(blockDim.x >> log_count),
-        member(threadIdx.x >> log_count) {}
+        member(threadIdx.x >> log_count),
+        blocks(blocks),
+        block(block) {}
+
+  // The team's row, if the blocks take the rows in groups. Teams past the last row repeat it,
+  // because barriers need them; `exists` tells them not to write.
+  __device__ int64_t row(int64_t group, int64_t rows, bool& exists) const {
+    exists = group * count + number < rows;
+    return exists ? group * count + number : rows - 1;
+  }
 
   // One member in each warp speaks for the team's lanes there.
   __device__ bool speaks_for_warp() const { return lane() < count; }
@@ -34,15 +47,6 @@ struct Team {
       if (distance >= count) value = combine(value, shuffle_xor(value, distance));
     }
     return value;
-  }
-
- private:
-  template <class T>
-  __device__ static T shuffle_xor(T value, int distance) {
-    auto words = bit_cast<Vector<uint32_t, sizeof(T) / 4>>(value);
-#pragma unroll
-    for (uint32_t& word : words.items) word = __shfl_xor_sync(kAllLanes, word, distance);
-    return bit_cast<T>(words);
   }
 };
 

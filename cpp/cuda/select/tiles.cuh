@@ -28,7 +28,8 @@ __device__ uint32_t mask_below(const Tile& tile, Key bound) {
   if (bound == 0) return 0;
   uint32_t at_least = 0;
 #pragma unroll
-  for (int i = Tile::kSize - 1; i >= 0; --i) at_least = shift_in_carry(at_least, tile.keys[i], -bound);
+  for (int i = Tile::kSize - 1; i >= 0; --i)
+    at_least = shift_in_carry(at_least, tile.keys[i], -bound);
   return tile.valid & ~at_least;
 }
 
@@ -45,6 +46,24 @@ __device__ uint32_t mask_before(const Tile& tile, Entry<Key> bound) {
            mask_of<N>([&](int i) { return Entry<Key>{indices[i], tile.keys[i]} < bound; });
   }
   return mask_below(tile, bound.key);
+}
+
+// Gives the items that are not valid a key that beats no other.
+template <class Key, int N>
+__device__ void lose_invalid(Vector<Key, N>& keys, uint32_t valid) {
+  if (valid == ~0u >> (32 - N)) return;
+#pragma unroll
+  for (int i = 0; i < N; ++i) keys[i] = has_bit(valid, i) ? keys[i] : ~Key{0};
+}
+
+// Stores the entries that `mask` picks, one after the other.
+template <class Tile, class Key>
+__device__ void store_entries(const Tile& tile, uint32_t mask, Entry<Key>* to) {
+  const auto indices = tile.indices();
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) {
+    if (has_bit(mask, i)) *to++ = {indices[i], tile.keys[i]};
+  }
 }
 
 // Entries that a thread holds already. It is its own source.
@@ -162,9 +181,8 @@ struct Row {
   template <int N>
   __device__ Tile<N> load(uint32_t offset, uint32_t step) const {
     constexpr int kVectors = N / kPerVector;
-    using Loaded = Vector<Bits, kPerVector>;
     Tile<N> tile{*this, offset - head, step};
-    Vector<Loaded, kVectors> vectors = {};
+    Packed<Bits, N> elements;
     const bool is_inside = tile.first < length && tile.position(N - 1) < length;
     const Bits* start = data + (int64_t{offset} - head) * stride;
 
@@ -173,7 +191,8 @@ struct Row {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         constexpr uint32_t kOneVector = (1u << kPerVector) - 1;
-        if (tile.valid & kOneVector << v * kPerVector) vectors[v] = Loaded::load(start + v * step);
+        if (tile.valid & kOneVector << v * kPerVector)
+          elements.load(v * kPerVector, start + v * step);
       }
     } else {
 #pragma unroll
@@ -181,21 +200,23 @@ struct Row {
         const Bits* element = start + v * step * stride;
 #pragma unroll
         for (int i = 0; i < kPerVector; ++i, element += stride) {
-          if (has_bit(tile.valid, v * kPerVector + i)) vectors[v][i] = *element;
+          if (has_bit(tile.valid, v * kPerVector + i)) elements.set(v * kPerVector + i, *element);
         }
       }
     }
     if (where && tile.valid) tile.valid = mask_allowed(tile, is_inside);
-    tile.keys = codec.keys(bit_cast<Vector<Bits, N>>(vectors));
+    tile.keys = codec.keys(elements);
     return tile;
   }
 
-  template <class Visitor>
+  template <int kItems = sizeof(Bits) == 8 ? 8 : 16, class Visitor>
   __device__ void for_each_tile(const Team& team, Visitor visit) const {
-    constexpr int kItems = sizeof(Bits) == 8 ? 8 : 16;
-    for (uint32_t offset = team.member * kPerVector; offset < head + length;
-         offset += team.size * kItems) {
-      visit(load<kItems>(offset, team.size * kPerVector));
+    // A warp reads one piece of memory, which keeps DRAM pages open.
+    const uint32_t lanes = kWarpSize / team.count, own_lane = team.member & (lanes - 1);
+    const uint32_t first = (team.block * team.size + team.member - own_lane) * kItems;
+    for (uint32_t offset = first + own_lane * kPerVector; offset < head + length;
+         offset += team.blocks * team.size * kItems) {
+      visit(load<kItems>(offset, lanes * kPerVector));
     }
   }
 
@@ -234,7 +255,8 @@ struct Row {
   }
 };
 
-// Calls `visit` with the `Reads` of a kernel that follows `levels` levels of sifting, as a constant.
+// Calls `visit` with the `Reads` of a kernel that follows `levels` levels of sifting, as a
+// constant.
 template <class Visitor>
 void visit_reads(const Selection& selection, int levels, Visitor visit) {
   if (levels > 0) return visit(std::integral_constant<Reads, Reads::kLists>{});

@@ -1,0 +1,100 @@
+// A vector of signed keys, as wide as the instruction set that this file is compiled for.
+// Everything is private to that compilation, or the linker could pick another set's copy.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace jax_prune::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+// For each mask of lanes, the 32-bit words of those lanes, in order.
+template <int kLanes>
+struct Permutations {
+  alignas(32) int32_t words[1 << kLanes][8] = {};
+
+  constexpr Permutations() {
+    for (int mask = 0; mask < 1 << kLanes; ++mask) {
+      for (int word = 0, count = 0; word < 8; ++word) {
+        if (mask >> word * kLanes / 8 & 1) words[mask][count++] = word;
+      }
+    }
+  }
+};
+
+template <class Key>
+struct Lanes {
+  static constexpr int kCount = kVectorBytes / sizeof(Key);
+  typedef Key Vector __attribute__((vector_size(kVectorBytes)));
+
+  static Vector load(const Key* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof(vector));
+    return vector;
+  }
+
+  static Vector all(Key key) { return Vector{} + key; }
+
+  static Vector rising() {
+    Vector vector;
+    for (int i = 0; i < kCount; ++i) vector[i] = i;
+    return vector;
+  }
+
+  // The bit mask of the lanes below `count`.
+  static unsigned first(int64_t count) { return (1u << (count < kCount ? count : kCount)) - 1; }
+
+  // The bit mask of the lanes where a < b.
+  static unsigned less(Vector a, Vector b) {
+    constexpr bool kNarrow [[maybe_unused]] = sizeof(Key) == 4;
+#if defined(__AVX512F__)
+    return kNarrow ? _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b))
+                   : _mm512_cmplt_epi64_mask(__m512i(a), __m512i(b));
+#elif defined(__AVX2__)
+    return kNarrow ? _mm256_movemask_ps(__m256(a < b)) : _mm256_movemask_pd(__m256d(a < b));
+#elif defined(__x86_64__)
+    return kNarrow ? _mm_movemask_ps(__m128(a < b)) : _mm_movemask_pd(__m128d(a < b));
+#else
+    const Vector bits = (a < b) & all(1) << rising();
+    unsigned mask = 0;
+    for (int i = 0; i < kCount; ++i) mask |= bits[i];
+    return mask;
+#endif
+  }
+
+  static int count(unsigned mask) {
+    // SSE2 has no instruction for it, and four lanes fit into a table of nibbles.
+    return kCount <= 4 ? 0x4332322132212110 >> 4 * mask & 15 : __builtin_popcount(mask);
+  }
+
+  // Stores the lanes of `mask` one after the other, and may overwrite a whole vector.
+  static Key* append(Key* to, Vector vector, unsigned mask) {
+#if defined(__AVX512F__)
+    _mm512_storeu_si512(to, sizeof(Key) == 4 ? _mm512_maskz_compress_epi32(mask, __m512i(vector))
+                                             : _mm512_maskz_compress_epi64(mask, __m512i(vector)));
+#elif defined(__AVX2__)
+    static constexpr Permutations<kCount> kPermutations;
+    const __m256i order = *reinterpret_cast<const __m256i*>(kPermutations.words[mask]);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm256_permutevar8x32_epi32(__m256i(vector), order));
+#else
+    for (int i = 0, stored = 0; i < kCount; stored += mask >> i++ & 1) to[stored] = vector[i];
+#endif
+    return to + count(mask);
+  }
+};
+
+}  // namespace
+}  // namespace jax_prune::cpu
