@@ -109,8 +109,8 @@ def to_int32(value: Array) -> Array:
     return value.astype(np.int32)
 
 
-def mask(name: str, value: Any) -> Input | None:
-    """Pass the result through `to_bool` under the trace."""
+def mask(name: str, value: Any) -> Input:
+    """None stays None. Pass the result through `to_bool` under the trace."""
     if value is None:
         return None
     value = read(name, value)

@@ -115,10 +115,11 @@ def attend(
         "query_mask", masks.get("query_mask"), (*batch, queries), "[..., queries]"
     )
     if "mask" in masks:
-        args.check_ndim("mask", masks["mask"], "..., queries, keys")
-        _check_leading_axes("mask", masks["mask"].shape[:-2], (*batch, heads))
+        mask = masks["mask"]
+        args.check_ndim("mask", mask, "..., queries, keys")
+        _check_leading_axes("mask", mask.shape[:-2], (*batch, heads))
         full = (*batch, heads, queries, keys)
-        args.check_broadcasts("mask", masks["mask"], full, "[..., heads, queries, keys]")
+        args.check_broadcasts("mask", mask, full, "[..., heads, queries, keys]")
 
     if is_causal:
         if query_offset is None and queries != keys:
@@ -153,7 +154,8 @@ def _check_arrays(arrays: dict[str, args.Input]) -> Shape:
         raise ValueError(f"key must have query's head size {query.shape[-1]}, got {key.shape[-1]}")
     if key.shape[-2] != query.shape[-2] and (not key.shape[-2] or query.shape[-2] % key.shape[-2]):
         raise ValueError(f"key's heads must divide query's {query.shape[-2]}, got {key.shape[-2]}")
-    if (value := arrays.get("value", key)).shape[-3:-1] != key.shape[-3:-1]:
+    value: args.Input = arrays.get("value", key)
+    if value.shape[-3:-1] != key.shape[-3:-1]:
         raise ValueError(
             f"value must have key's length and heads {key.shape[-3:-1]}, got {value.shape[-3:-1]}"
         )

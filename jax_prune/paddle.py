@@ -201,7 +201,7 @@ def rebuild_padding(
     if offsets is not None:
         offsets = _column("output_padding_offset", offsets)
     if all(map(args.on_host, (cum_offsets, *slots))):
-        _check_rows(tmp_out.shape[0], cum_offsets, *slots[:2], offsets, max_input_length)
+        _check_rows(tmp_out.shape[0], cum_offsets, slots[0], slots[1], offsets, max_input_length)
     return _rebuild(tmp_out, cum_offsets, slots, offsets, max_input_length, implementation)
 
 
@@ -280,7 +280,7 @@ def sparse_attention(
         entry of a repeated pair gets its probability.
       implementation: "native", "xla", or None for the faster.
     """
-    arrays = {"query": query, "key": key, "value": value}
+    arrays: dict[str, args.Input] = {"query": query, "key": key, "value": value}
     arrays = {name: args.floats(name, x) for name, x in arrays.items()}
     for name, x in arrays.items():
         args.check_ndim(name, x, "batch, heads, seq, dim")

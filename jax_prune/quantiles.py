@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
 from jax_prune._ops.quantile_position import exact_position_op, position
@@ -56,17 +57,25 @@ def quantile(
     axes = tuple(sorted(args.axis("axis", a, x.ndim) for a in listed))
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must name each axis once, got {axis}")
-    args.check_axis_size("x, with the reduced axes joined,", math.prod(x.shape[a] for a in axes))
+    args.check_axis_size(
+        "x, with the reduced axes joined,", length := math.prod(x.shape[a] for a in axes)
+    )
 
     q = args.read("q", q)
     if jnp.issubdtype(q.dtype, jnp.complexfloating):
         raise TypeError(f"q must be real, got {q.dtype}")
     if args.on_host(q) and not np.all((q >= 0) & (q <= 1)):
         raise ValueError(f"q must lie in [0, 1], got {q}")
-    is_exact = args.on_host(q) and q.dtype == np.float64
-    if is_exact:
-        q = np.ascontiguousarray(q[..., None]).view(np.uint32)
-    return _quantile(x, q, where, is_exact, axes, method, bool(keepdims), implementation)
+    place: dict[str, args.Input]
+    if args.on_host(q) and where is None and not jax.export.is_symbolic_dim(length):
+        # Known ranks spare the device two launches.
+        q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
+        place = position(q, np.int32(length), sum_dtype(_result_dtype(x.dtype)))
+    elif args.on_host(q) and q.dtype == np.float64:
+        place = {"q_bits": np.ascontiguousarray(q[..., None]).view(np.uint32)}
+    else:
+        place = {"q": q}
+    return _quantile(x, place, where, axes, method, bool(keepdims), implementation)
 
 
 def median(
@@ -87,6 +96,25 @@ def median(
         keepdims=keepdims,
         implementation=implementation,
     )
+
+
+def _result_dtype(dtype: np.dtype) -> np.dtype:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def _locate(place: Arrays, count: Array, row_ndim: int, dtype: np.dtype) -> Arrays:
+    """The quantiles' `position`, from `q`, its bits or itself, with the rows' axes behind q's."""
+    q_ndim = place["q_bits"].ndim - 1 if "q_bits" in place else next(iter(place.values())).ndim
+    ndim = q_ndim + row_ndim
+    place = {name: jnp.expand_dims(x, range(q_ndim, ndim)) for name, x in place.items()}
+    count = args.with_ndim(count, ndim)
+    if "q_bits" in place:
+        return exact_position_op(place | {"count": count}, batch_ndim=ndim, dtype=dtype)
+    if "q" in place:
+        return position(place["q"].astype(sum_dtype(place["q"].dtype)), count, dtype)
+    return place
 
 
 def _join_axes(x: Array, axes: tuple[int, ...]) -> tuple[Array, int]:
@@ -111,12 +139,11 @@ _interpolate.defjvps(
 )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _quantile(
     x: Array,
-    q: Array,
+    place: Arrays,
     where: Array | None,
-    is_exact: bool,
     axes: tuple[int, ...],
     method: Method,
     keepdims: bool,
@@ -131,23 +158,11 @@ def _quantile(
         where = _join_axes(jnp.broadcast_to(where, shape), axes)[0]
         count = where.sum(axis, dtype=np.int32)
 
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        dtype = x.dtype
-    else:
-        dtype = np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    dtype = _result_dtype(x.dtype)
     wide = sum_dtype(dtype)
-    q_ndim = q.ndim - is_exact
-    batch_ndim = q_ndim + rows.ndim - 1
-    q = jnp.expand_dims(q, range(q_ndim, batch_ndim))
-    count = args.with_ndim(count, batch_ndim)
-    if is_exact:
-        place = exact_position_op({"q_bits": q, "count": count}, batch_ndim=batch_ndim, dtype=wide)
-        ranks = place["below"] + 1
-    else:
-        q = q.astype(sum_dtype(q.dtype))
-        place = position(q, count, wide)
-        ranks = jnp.where((q >= 0) & (q <= 1), place["below"] + 1, 0)
-
+    place = _locate(place, count, rows.ndim - 1, wide)
+    ranks = place["ranks"]
+    q_ndim = ranks.ndim - (rows.ndim - 1)
     options = {"k": 0, "largest": False, "with_next": True}
     found, axis = select(kthvalue_op, rows, where, ranks, axis, implementation, **options)
     low, high = jnp.unstack(found.values.astype(dtype), axis=axis)

@@ -49,10 +49,11 @@ def test_patterns_may_differ_in_their_pairs(rng, leading, implementation):
 
 
 @every
-def test_long_rows_without_batch_axes(rng, implementation):
+@pytest.mark.parametrize(("heads", "dims"), [((1, 1), (8, 8)), ((6, 3), (40, 24))])
+def test_hubs_without_batch_axes(rng, heads, dims, implementation):
     dense = rng.random((1025, 1025)) < 0.004
-    dense[0] = dense[:, 0] = True
-    arrays = draw(rng, 1025, 1025, heads=(1, 1), dims=(8, 8), batch=())
+    dense[[0, 1, 700]] = dense[:, [0, 1024]] = True
+    arrays = draw(rng, 1025, 1025, heads, dims, batch=())
     check(arrays, pattern_of(dense), dense, roundings=32, implementation=implementation)
 
 
@@ -126,11 +127,20 @@ def test_no_pairs_give_zeros(rng, queries, keys, batch, implementation):
 
 
 @every
+def test_keys_shared_by_an_empty_batch(rng, implementation):
+    query, _, _, d_out = draw(rng, 3, 3, batch=(0,))
+    key = normal(rng, (3, 2, 16))
+    pattern = pattern_of(np.ones((3, 3), bool))
+    attend = lambda k: jp.sparse_attention(query, k, k, pattern, implementation=implementation)
+    np.testing.assert_array_equal(jax.vjp(attend, key)[1](d_out)[0], np.zeros_like(key))
+
+
+@every
 def test_results_repeat_bit_for_bit(rng, implementation):
     if implementation == "xla" and jax.default_backend() == "gpu":
         pytest.skip("XLA's scatter-add takes atomics")
-    pattern = pattern_of(rng.random((64, 64)) < 0.5)
-    *inputs, d_out = draw(rng, 64, 64)
+    pattern = pattern_of(rng.random((150, 150)) < 0.9)
+    *inputs, d_out = draw(rng, 150, 150)
     attend = lambda *a: jp.sparse_attention(*a, pattern, implementation=implementation)
     first, second = (jax.vjp(attend, *inputs)[1](d_out) for _ in range(2))
     jax.tree.map(assert_same_bits, first, second)

@@ -51,7 +51,7 @@ def test_medians_of_hard_rows(rng, dtype, length, implementation):
 
 
 @every
-@pytest.mark.parametrize("length", [30, 900, 40000, 530_000])
+@pytest.mark.parametrize("length", [30, 90, 900, 40000, 530_000])
 def test_where_gives_the_nan_forms(rng, length, implementation):
     x = normal(rng, (4, length))
     x[rng.random(x.shape) < np.array([[0], [0.3], [0.9], [1]])] = np.nan

@@ -17,29 +17,8 @@ from tests.support import FLOATS, assert_same_bits, implementations, normal
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
-LENGTHS = [
-    1,
-    2,
-    13,
-    16,
-    17,
-    25,
-    32,
-    33,
-    64,
-    127,
-    128,
-    253,
-    256,
-    257,
-    509,
-    512,
-    513,
-    1021,
-    1024,
-    1025,
-    4096,
-]
+LENGTHS = [1, 2, 13, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
+LENGTHS += [1021, 1024, 1025, 4096]
 LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
 
@@ -74,7 +53,7 @@ def check_top_k(x, k, axis=-1, largest=True, where=None, order="value", **option
 
 @every
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
-@pytest.mark.parametrize("length", [45, 1500])
+@pytest.mark.parametrize("length", [45, 100, 1500])
 def test_every_dtype(rng, dtype, length, implementation):
     x = hard_rows(rng, length, dtype)
     for largest in (False, True):
@@ -116,7 +95,7 @@ def test_every_k(rng, length, k, dtype, implementation):
 
 @every
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
-@pytest.mark.parametrize("length", [37, 700, 40001, 530_001])
+@pytest.mark.parametrize("length", [37, 77, 700, 40001, 530_001])
 def test_columns_and_masks(rng, dtype, length, implementation):
     x = hard_rows(rng, length, dtype)
     where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]
@@ -211,7 +190,7 @@ def test_narrower_instruction_sets(instruction_set):
 
 
 @every
-@pytest.mark.parametrize("length", [0, 9, 600, 40000, 530_000])
+@pytest.mark.parametrize("length", [0, 9, 90, 600, 40000, 530_000])
 def test_a_traced_rank_out_of_range_gives_the_marker(rng, length, implementation):
     ranks = jnp.array([0, -1, length + 1, 2**31 - 1, -(2**31)])
     check_kthvalue(normal(rng, (5, length)), ranks, implementation=implementation)
@@ -223,7 +202,10 @@ def test_a_wide_rank_does_not_wrap_round(dtype):
 
 
 @every
-@pytest.mark.parametrize(("rows", "length"), [(70, 17000), (300, 25000), (600, 513), (9000, 130)])
+@pytest.mark.parametrize(
+    ("rows", "length"),
+    [(70, 17000), (300, 25000), (600, 513), (9000, 130), (50000, 25), (20000, 14)],
+)
 def test_many_rows(rng, rows, length, implementation):
     """Enough of them that the kernels choose for throughput."""
     x = np.resize(hard_rows(rng, length, np.float16), (rows, length))
@@ -231,7 +213,7 @@ def test_many_rows(rng, rows, length, implementation):
     for k in (7, length // 2):
         assert_same_bits(jp.kthvalue(x, k, implementation=implementation).indices, order[:, k - 1])
     assert_same_bits(
-        jp.top_k(x, 30, largest=False, implementation=implementation).indices, order[:, :30]
+        jp.top_k(x, 12, largest=False, implementation=implementation).indices, order[:, :12]
     )
 
 

@@ -34,6 +34,10 @@ struct Selection {
 
   HOST_DEVICE bool is_top_k() const { return goal >= Goal::kTopByValue; }
 
+  HOST_DEVICE bool is_spoilt_by_nan() const {
+    return goal == Goal::kRankAndNext && x.dtype >= DType::kF16;
+  }
+
   HOST_DEVICE uint32_t width() const { return static_cast<uint32_t>(values.size[0]); }
 
   HOST_DEVICE Wanted wanted(int64_t row) const {

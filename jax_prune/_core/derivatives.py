@@ -84,7 +84,9 @@ class Derivative:
         jvp = _jvp(self, tuple(operands))
         return self.unmarked(jvp.bind(operands | saved | self.marked(tangents), call))
 
-    def transpose(self, known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
+    def transpose(
+        self, known: Arrays, linear: dict[str, Any], cotangents: Arrays, call: Call
+    ) -> Arrays:
         """The gradient is the same everywhere in the linear operands, so it is taken at zero."""
         operands = known | {name: ad.zeros_like_aval(aval) for name, aval in linear.items()}
         saved = self.operation.bind(operands, call) if self.saved else {}

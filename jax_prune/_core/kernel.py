@@ -110,7 +110,7 @@ def _is_symbolic(*arrays: Any) -> bool:
 
 
 def _lower_custom_call(
-    ctx: mlir.LoweringRuleContext,
+    ctx: Any,
     *arguments: Any,
     target: str,
     names: tuple[str, ...],

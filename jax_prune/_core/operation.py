@@ -111,7 +111,7 @@ class Operation:
     def _lower(
         self,
         platform: str,
-        ctx: mlir.LoweringRuleContext,
+        ctx: Any,
         *values: Any,
         names: tuple[str, ...],
         call: Call,
@@ -119,7 +119,9 @@ class Operation:
         def form(*arguments: Array) -> list[Array]:
             operands = dict(zip(names, arguments, strict=True))
             shapes = self.results(operands, call)
-            if self._takes_kernel(platform, operands, call):
+            if 0 in call.batch_shape(operands):  # only the gradient of a shared operand is left
+                results = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
+            elif self._takes_kernel(platform, operands, call):
                 module = native.library(platform).module
                 assert self.kernel and module
                 devices = sharding.partitioned_devices(ctx)

@@ -1,7 +1,8 @@
 """Where a quantile lies among the sorted elements of a row."""
 
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -9,16 +10,19 @@ from jax_prune._core.batch import Arrays
 from jax_prune._core.define import define
 
 
-def position(q: Array, count: Array, dtype: np.dtype) -> Arrays:
-    """The place below the quantile, from 0, and how far the quantile lies towards the next."""
-    last = jnp.maximum(count, 1) - 1
+def position(q: Any, count: Any, dtype: np.dtype) -> Arrays:
+    """The rank at or below the quantile, and how far the quantile lies towards the next.
+
+    It takes NumPy arrays as well as JAX's. A `q` outside [0, 1] gets the invalid rank 0.
+    """
+    xp = q.__array_namespace__()
+    last = xp.maximum(count, 1) - 1
     exact = q * last.astype(q.dtype)
-    below = jnp.floor(exact)
-    fraction = exact - below
+    below = xp.floor(exact)
     return {
-        "below": jnp.minimum(below.astype(np.int32), last),
-        "fraction": fraction.astype(dtype),
-        "past_half": fraction > 0.5,
+        "ranks": xp.where((q >= 0) & (q <= 1), xp.minimum(below.astype(np.int32), last) + 1, 0),
+        "fraction": (exact - below).astype(dtype),
+        "past_half": exact - below > 0.5,
     }
 
 
@@ -32,7 +36,7 @@ def _portable(*, q_bits: Array, count: Array, dtype: np.dtype) -> Arrays:
 exact_position_op = define(
     "quantile_position",
     shapes=lambda *, dtype, **_: {
-        "below": ShapeDtypeStruct((), np.int32),
+        "ranks": ShapeDtypeStruct((), np.int32),
         "fraction": ShapeDtypeStruct((), dtype),
         "past_half": ShapeDtypeStruct((), np.bool_),
     },

@@ -92,9 +92,9 @@ def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> b
 
 def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
     """XLA's radix sort, which takes only single rows, beats merging a large share of one."""
-    k, length = dict(call.options)["k"], operands["x"].shape[-1]
+    k, x = dict(call.options)["k"], operands["x"]
     is_single = math.prod(call.batch_shape(operands)) == 1 and "where" not in operands
-    return platform == "cuda" and is_single and k > max(2**16, length // 4)
+    return platform == "cuda" and is_single and k > max(2**16, x.size * x.dtype.itemsize // 36)
 
 
 _INTERLEAVED = ("x", "where", "values", "indices")

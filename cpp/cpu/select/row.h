@@ -83,7 +83,7 @@ class Row {
     } else {
       gather(count, [&](int i) { return first + i; }, keys);
     }
-    if (selection_.goal == Goal::kRankAndNext && selection_.x.dtype >= DType::kF16) {
+    if (selection_.is_spoilt_by_nan()) {
       Key positions[kChunk + kKeyPadding];
       const int nans = kernels_.positions(keys, count, kGreatest, kGreatest, positions);
       census.holds_nan |=

@@ -11,26 +11,54 @@ __device__ Sum<T>* means_of(const Attention& a, const AttentionGradients& g, int
   return reinterpret_cast<Sum<T>*>(g.scratch.data) + example * a.query.size[0];
 }
 
+template <class S>
+struct QueryGradient {
+  Features<S> d_query;
+  S mean;  // which every part of a row finds alike
+
+  __device__ void merge(const QueryGradient& other) { add_scaled(d_query, S{1}, other.d_query); }
+};
+
 template <class T>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     differentiate_rows(const __grid_constant__ Attention a,
                        const __grid_constant__ AttentionResults results,
                        const __grid_constant__ AttentionGradients g, RowGrid grid) {
-  const RowGroup group(grid);
-  if (!group.has_work) return;
-  const auto d_out = Tokens<T>(g.d_out, group.example, group).widened(group.token);
-  const Sum<T> mean = group.dot(d_out, Tokens<T>(results.out, group.example, group)[group.token]);
-  if (group.member == 0) means_of<T>(a, g, group.example)[group.token] = mean;
-  if (!g.d_query) return;
-
-  const Sum<T> lse = results.lse.example<Sum<T>>(group.example)[group.token];
-  Features<Sum<T>> d_query = {};
-  QueryRow<T>(a, group).for_each_key([&](uint32_t, Sum<T> logit, const KeyAndValue<T>& pair) {
-    add_scaled(d_query, exp(logit - lse) * (group.dot(d_out, pair.value) - mean), pair.key);
-  });
-  Tokens<T>(g.d_query, group.example, group)
-      .store(group.token, scaled(d_query, static_cast<Sum<T>>(a.scale)));
+  const auto walk = [&](const RowGroup& group) {
+    const auto d_out = Tokens<T>(g.d_out, group.example, group).widened(group.token);
+    const Sum<T> lse = results.lse.example<Sum<T>>(group.example)[group.token];
+    QueryGradient<Sum<T>> sums = {};
+    sums.mean = group.dot(d_out, Tokens<T>(results.out, group.example, group)[group.token]);
+    if (!g.d_query) return sums;
+    QueryRow<T>(a, group).for_each_batch(
+        [&](uint32_t, const auto& keys, const auto& logits, const auto& pairs) {
+#pragma unroll
+          for (int i = 0; i < kPairsInFlight<T>; ++i) {
+            const Sum<T> d_logit =
+                exp(logits[i] - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
+            add_scaled(sums.d_query, keys[i] < 0 ? 0 : d_logit, pairs[i].key);
+          }
+        });
+    return sums;
+  };
+  const auto finish = [&](const RowGroup& group, const QueryGradient<Sum<T>>& sums) {
+    if (group.member == 0) means_of<T>(a, g, group.example)[group.token] = sums.mean;
+    if (!g.d_query) return;
+    Tokens<T>(g.d_query, group.example, group)
+        .store(group.token, scaled(sums.d_query, static_cast<Sum<T>>(a.scale)));
+  };
+  walk_rows(grid, [&](const RowGroup& group) { return row_length(a, group); }, walk, finish);
 }
+
+template <class S>
+struct KeyGradients {
+  Features<S> d_key, d_value;
+
+  __device__ void merge(const KeyGradients& other) {
+    add_scaled(d_key, S{1}, other.d_key);
+    add_scaled(d_value, S{1}, other.d_value);
+  }
+};
 
 template <class T>
 struct SeenQuery {
@@ -38,43 +66,65 @@ struct SeenQuery {
   Sum<T> lse, mean;
 };
 
+// Adds what one query head gives to the gradients of the group's key and value.
+template <class T>
+__device__ void walk_column(const Attention& a, const AttentionResults& results,
+                            const AttentionGradients& g, const RowGroup& group, int64_t example,
+                            KeyGradients<Sum<T>>& sums) {
+  constexpr int N = sizeof(T) < 8 ? 2 : 1;  // two gradients leave fewer registers
+  const Masks masks(a, example);
+  const auto key = Tokens<T>(a.key, example, group)[group.token];
+  const auto value = Tokens<T>(a.value, example, group).widened(group.token);
+  const Tokens<T> queries(a.query, example, group), d_outs(g.d_out, example, group);
+  const Sum<T>* lses = results.lse.example<Sum<T>>(example);
+  const Sum<T>* means = means_of<T>(a, g, example);
+  PatternRow column(g.column_indptr, g.column_indices, example, group.token);
+  if (!masks.has_key(group.token)) column.end = column.begin;
+
+  column.for_each_batch<N>(
+      group,
+      [&](int32_t query) { return masks.has_query(query) && masks.has_pair(query, group.token); },
+      [&](int32_t query) {
+        return SeenQuery<T>{queries[query], d_outs[query], query < 0 ? 0 : lses[query],
+                            query < 0 ? 0 : means[query]};
+      },
+      [&](uint32_t, const auto& tokens, const auto& seen) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          // Rounded exactly as in the forward pass, or a huge logit would miss its log-sum-exp.
+          const auto query =
+              scaled(seen[i].query.template as<Sum<T>>(), static_cast<Sum<T>>(a.scale));
+          const Sum<T> weight = exp(group.dot(query, key) - seen[i].lse);
+          const Sum<T> d_logit = weight * (group.dot(value, seen[i].d_out) - seen[i].mean);
+          add_scaled(sums.d_key, tokens[i] < 0 ? 0 : d_logit, query);
+          add_scaled(sums.d_value, tokens[i] < 0 ? 0 : weight, seen[i].d_out);
+        }
+      });
+}
+
 // Here a group's `example` numbers a group of heads that share their keys.
 template <class T>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     differentiate_columns(const __grid_constant__ Attention a,
                           const __grid_constant__ AttentionResults results,
                           const __grid_constant__ AttentionGradients g, RowGrid grid) {
-  const RowGroup group(grid);
-  if (!group.has_work) return;
-  const Sum<T> scale = a.scale;
-  Features<Sum<T>> d_key = {}, d_value = {};
-  for (int64_t member = 0; member < g.key_groups.members; ++member) {
-    const int64_t example = g.key_groups.example(group.example, member);
-    const Masks masks(a, example);
-    if (!masks.has_key(group.token)) continue;
-    const auto key = Tokens<T>(a.key, example, group)[group.token];
-    const auto value = Tokens<T>(a.value, example, group).widened(group.token);
-    const Tokens<T> queries(a.query, example, group), d_outs(g.d_out, example, group);
-    const Sum<T>* lses = results.lse.example<Sum<T>>(example);
-    const Sum<T>* means = means_of<T>(a, g, example);
-
-    const PatternRow column(g.column_indptr, g.column_indices, example, group.token);
-    column.for_each<kPairsInFlight<T>>(
-        [&](int32_t query) { return masks.has_query(query) && masks.has_pair(query, group.token); },
-        [&](int32_t query) {
-          return SeenQuery<T>{queries[query], d_outs[query], lses[query], means[query]};
-        },
-        [&](uint32_t, const SeenQuery<T>& seen) {
-          // Rounded exactly as in the forward pass, or a huge logit would miss its log-sum-exp.
-          const Sum<T> logit = group.dot(scaled(seen.query.template as<Sum<T>>(), scale), key);
-          const Sum<T> weight = exp(logit - seen.lse);
-          add_scaled(d_value, weight, seen.d_out);
-          add_scaled(d_key, weight * (group.dot(value, seen.d_out) - seen.mean), seen.query);
-        });
-  }
-  const int64_t first = g.key_groups.first(group.example);
-  if (g.d_key) Tokens<T>(g.d_key, first, group).store(group.token, scaled(d_key, scale));
-  if (g.d_value) Tokens<T>(g.d_value, first, group).store(group.token, d_value);
+  const auto length = [&](const RowGroup& group) {
+    const int64_t first = g.key_groups.first(group.example);
+    return PatternRow(g.column_indptr, g.column_indices, first, group.token).length();
+  };
+  const auto walk = [&](const RowGroup& group) {
+    KeyGradients<Sum<T>> sums = {};
+    for (int64_t member = 0; member < g.key_groups.members; ++member) {
+      walk_column<T>(a, results, g, group, g.key_groups.example(group.example, member), sums);
+    }
+    return sums;
+  };
+  const auto finish = [&](const RowGroup& group, const KeyGradients<Sum<T>>& sums) {
+    const int64_t first = g.key_groups.first(group.example);
+    if (g.d_key) Tokens<T>(g.d_key, first, group).store(group.token, sums.d_key);
+    if (g.d_value) Tokens<T>(g.d_value, first, group).store(group.token, sums.d_value);
+  };
+  walk_rows(grid, length, walk, finish);
 }
 
 }  // namespace

@@ -6,47 +6,72 @@
 namespace jax_prune::cuda {
 namespace {
 
+// The weights so far and the values that they weigh, both relative to the greatest logit so far.
 template <class S>
 struct RunningSoftmax {
-  S peak = std::is_same_v<S, double> ? -DBL_MAX : -FLT_MAX;
-  S total = 0;
+  Features<S> out;
+  S peak, total;
 
-  // Returns the logit's weight, and the factor by which the earlier weights shrink.
-  __device__ Vector<S, 2> add(S logit) {
-    const S ratio = exp(-fabs(logit - peak));  // NaN for a NaN logit, and it stays in `total`
-    const bool is_peak = logit > peak;
-    const S weight = is_peak ? logit - logit + 1 : ratio, shrink = is_peak ? ratio : 1;
-    if (is_peak) peak = logit;
-    total = total * shrink + weight;
-    return {weight, shrink};
+  __device__ static RunningSoftmax empty() {
+    return {{}, static_cast<S>(std::is_same_v<S, double> ? -DBL_MAX : -FLT_MAX), 0};
+  }
+
+  template <int N, class T>
+  __device__ void add(const Vector<S, N>& logits, const KeyAndValue<T> (&pairs)[N]) {
+    S new_peak = peak;
+#pragma unroll
+    for (int i = 0; i < N; ++i) new_peak = fmax(new_peak, logits[i]);
+    raise_peak(new_peak);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const S weight = exp(logits[i] - peak);  // NaN for a NaN logit, and it stays in `total`
+      total += weight;
+      add_scaled(out, weight, pairs[i].value);
+    }
+  }
+
+  __device__ void merge(const RunningSoftmax& other) {
+    raise_peak(fmax(peak, other.peak));
+    const S factor = exp(other.peak - peak);
+    total += factor * other.total;
+    add_scaled(out, factor, other.out);
   }
 
   // A row without keys divides by 1.
   __device__ S divisor() const { return total == 0 ? 1 : total; }
+
+  __device__ void raise_peak(S new_peak) {
+    const S shrink = exp(peak - new_peak);
+    peak = new_peak;
+    total *= shrink;
+    out = scaled(out, shrink);
+  }
 };
 
 template <class T>
-__global__ void __launch_bounds__(kRowThreads)
+__device__ RunningSoftmax<Sum<T>> softmax_of(const QueryRow<T>& row) {
+  auto softmax = RunningSoftmax<Sum<T>>::empty();
+  row.for_each_batch([&](uint32_t, const auto&, const auto& logits, const auto& pairs) {
+    softmax.add(logits, pairs);
+  });
+  return softmax;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     attend_rows(const __grid_constant__ Attention a,
                 const __grid_constant__ AttentionResults results, RowGrid grid) {
-  const RowGroup group(grid);
-  if (!group.has_work) return;
-  const QueryRow<T> row(a, group);
-  RunningSoftmax<Sum<T>> softmax;
-  Features<Sum<T>> out = {};
-  row.for_each_key([&](uint32_t, Sum<T> logit, const KeyAndValue<T>& pair) {
-    const auto factors = softmax.add(logit);
-    out = scaled(out, factors[1]);
-    add_scaled(out, factors[0], pair.value);
-  });
-
-  const bool is_invalid =
-      a.invalid_rows.example<bool>(group.example)[group.token] && !row.is_padding();
-  const Sum<T> factor = is_invalid ? NAN : 1 / softmax.divisor();
-  Tokens<T>(results.out, group.example, group).store(group.token, scaled(out, factor));
-  if (group.member == 0) {
+  const auto finish = [&](const RowGroup& group, const RunningSoftmax<Sum<T>>& softmax) {
+    const bool is_invalid = a.invalid_rows.example<bool>(group.example)[group.token] &&
+                            Masks(a, group.example).has_query(group.token);
+    const Sum<T> factor = is_invalid ? NAN : 1 / softmax.divisor();
+    Tokens<T>(results.out, group.example, group).store(group.token, scaled(softmax.out, factor));
+    if (group.member != 0) return;
     results.lse.example<Sum<T>>(group.example)[group.token] = softmax.peak + log(softmax.divisor());
-  }
+  };
+  walk_rows(
+      grid, [&](const RowGroup& group) { return row_length(a, group); },
+      [&](const RowGroup& group) { return softmax_of(QueryRow<T>(a, group)); }, finish);
 }
 
 // Computes each logit twice, because the weights' dtype is too coarse to hold it in between.
@@ -54,15 +79,16 @@ template <class T>
 __global__ void __launch_bounds__(kRowThreads)
     weigh_rows(const __grid_constant__ Attention a, const __grid_constant__ Tensor weights,
                RowGrid grid) {
-  const RowGroup group(grid);
-  if (!group.has_work) return;
+  const RowGroup group(grid, threadIdx.x / kWarpSize);
   const QueryRow<T> row(a, group);
-  RunningSoftmax<Sum<T>> softmax;
-  row.for_each_key([&](uint32_t, Sum<T> logit, const auto&) { softmax.add(logit); });
+  const auto softmax = softmax_of(row);
   T* own = weights.example<T>(group.example);
-  row.for_each_key([&](uint32_t entry, Sum<T> logit, const auto&) {
-    if (group.member == 0)
-      own[entry] = static_cast<T>(exp(logit - softmax.peak) / softmax.divisor());
+  row.for_each_batch([&](uint32_t first, const auto& keys, const auto& logits, const auto&) {
+#pragma unroll
+    for (int i = 0; i < kPairsInFlight<T>; ++i) {
+      if (keys[i] < 0 || group.member != 0 || !group.exists) continue;
+      own[first + i] = static_cast<T>(exp(logits[i] - softmax.peak) / softmax.divisor());
+    }
   });
 }
 

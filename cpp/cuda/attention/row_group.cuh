@@ -10,7 +10,9 @@
 
 namespace jax_prune::cuda {
 
-constexpr int kRowThreads = 128;
+constexpr int kRowWarps = 8, kRowThreads = kRowWarps * kWarpSize;
+// A longer row is shared by all warps of its block, or a hub would hold up the whole kernel.
+constexpr int kMaxLoneRow = 128;
 constexpr int kLaneFeatures = 8;
 static_assert(kLaneFeatures * kWarpSize == kMaxHeadSize);
 
@@ -51,20 +53,22 @@ struct RowGrid {
   }
 };
 
+// A group's place in the grid, and the part of its row that it walks. All lanes of a warp walk in
+// step, so that shuffles need no masks; those past the last example repeat it and write nothing.
 struct RowGroup {
   int64_t example, token;
-  bool has_work;
+  bool exists;
   int lanes, member;
-  unsigned lane_mask;
+  int part, parts;
 
-  __device__ explicit RowGroup(const RowGrid& grid)
-      : lanes(1 << grid.log_lanes),
-        member(threadIdx.x & (lanes - 1)),
-        lane_mask(kAllLanes >> (kWarpSize - lanes) << (lane() - member)) {
-    const uint64_t group = global_thread() >> grid.log_lanes, rest = group / grid.interleaved;
+  __device__ RowGroup(const RowGrid& grid, int warp, int part = 0, int parts = 1)
+      : lanes(1 << grid.log_lanes), member(threadIdx.x & (lanes - 1)), part(part), parts(parts) {
+    const int64_t thread = int64_t{blockIdx.x} * kRowThreads + warp * kWarpSize + lane();
+    const uint64_t group = thread >> grid.log_lanes, rest = group / grid.interleaved;
     token = rest % grid.tokens;
     example = rest / grid.tokens * grid.interleaved + group % grid.interleaved;
-    has_work = example < grid.examples;
+    exists = example < grid.examples;
+    if (!exists) example = grid.examples - 1;
   }
 
   template <class S, class T>
@@ -74,11 +78,42 @@ struct RowGroup {
     for (int i = 0; i < kLaneFeatures; ++i) sum += a[i] * static_cast<S>(b[i]);
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance < lanes) sum += __shfl_xor_sync(lane_mask, sum, distance);
+      if (distance < lanes) sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
     return sum;
   }
 };
+
+// Calls `finish(group, walk(group))` for each group of the grid. If `length(group)` is large, each
+// warp walks a part, and their sums are merged in a fixed order.
+template <class Length, class Walk, class Finish>
+__device__ void walk_rows(const RowGrid& grid, Length length, Walk walk, Finish finish) {
+  using Sums = decltype(walk(RowGroup(grid, 0)));
+  __shared__ bool is_long[kRowWarps];
+  __shared__ Sums parts[kRowThreads];
+  const int warp = threadIdx.x / kWarpSize;
+  RowGroup group(grid, warp);
+  const bool is_own_long = __any_sync(kAllLanes, length(group) > kMaxLoneRow);
+  if (lane() == 0) is_long[warp] = is_own_long;
+  __syncthreads();
+#pragma unroll 1
+  for (int owner = -1; owner < kRowWarps; ++owner) {  // first the warp's own short rows
+    const bool is_shared = owner >= 0;
+    if (is_shared ? !is_long[owner] : is_own_long) continue;
+    if (is_shared) group = RowGroup(grid, owner, warp, kRowWarps);
+    Sums sums = walk(group);
+    if (is_shared) {
+      __syncthreads();
+      parts[threadIdx.x] = sums;
+      __syncthreads();
+      if (warp != owner) continue;
+      sums = parts[lane()];
+#pragma unroll 1
+      for (int part = 1; part < kRowWarps; ++part) sums.merge(parts[part * kWarpSize + lane()]);
+    }
+    if (group.exists) finish(group, sums);
+  }
+}
 
 // This lane's features of every token of one head.
 template <class T>
@@ -87,10 +122,17 @@ class Tokens {
   __device__ Tokens(const Tensor& tensor, int64_t example, const RowGroup& group)
       : data_(tensor.example<T>(example) + group.member * kLaneFeatures),
         stride_(tensor.stride[0]),
-        count_(tensor.size[1] - group.member * kLaneFeatures) {}
+        count_(tensor.size[1] - group.member * kLaneFeatures),
+        is_aligned_(tensor.size[1] % kLaneFeatures == 0 &&
+                    Features<T>::fits(static_cast<T*>(tensor.data))) {}
 
+  // Zeros for token -1.
   __device__ Features<T> operator[](int64_t token) const {
-    return Features<T>::load_first(data_ + token * stride_, count_);
+    if (!is_aligned_)
+      return Features<T>::load_first(data_ + token * stride_, token < 0 ? 0 : count_);
+    Features<T> features = {};
+    if (token >= 0 && count_ > 0) features = Features<T>::load(data_ + token * stride_);
+    return features;
   }
 
   __device__ Features<Sum<T>> widened(int64_t token) const {
@@ -105,6 +147,7 @@ class Tokens {
   T* data_;
   int64_t stride_;
   int count_;
+  bool is_aligned_;
 };
 
 // The masks of one head. Padded tokens are never loaded, so NaN in them reaches nothing.
@@ -151,24 +194,30 @@ struct PatternRow {
     begin = min(pointers[0], end);
   }
 
-  // Calls `use(entry, load(token))` for the tokens that `allows`, with N loads in flight.
+  __device__ uint32_t length() const { return end - begin; }
+
+  // Calls `use(first entry, tokens, loaded)` for N entries at a time, with each token's
+  // `load(token)`. A token that is not there, or that `allows` refuses, is -1.
   template <int N, class Allows, class Load, class Use>
-  __device__ void for_each(Allows allows, Load load, Use use) const {
-    for (uint32_t first = begin; first < end; first += N) {
-      int32_t tokens[N];
-      decltype(load(0)) loaded[N];
+  __device__ void for_each_batch(const RowGroup& group, Allows allows, Load load, Use use) const {
+    const auto read = [&](uint32_t first) {
+      Vector<int32_t, N> tokens;
 #pragma unroll
       for (int i = 0; i < N; ++i) tokens[i] = first + i < end ? indices[first + i] : -1;
+      return tokens;
+    };
+    uint32_t first = begin + group.part * N;
+    for (auto next = read(first); __any_sync(kAllLanes, first < end);) {
+      Vector<int32_t, N> tokens;
+      decltype(load(0)) loaded[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) tokens[i] = allows(tokens[i]) ? tokens[i] : -1;
+      for (int i = 0; i < N; ++i) tokens[i] = allows(next[i]) ? next[i] : -1;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (tokens[i] >= 0) loaded[i] = load(tokens[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (tokens[i] >= 0) use(first + i, loaded[i]);
-      }
+      for (int i = 0; i < N; ++i) loaded[i] = load(tokens[i]);
+      const uint32_t current = first;
+      first = min(first + group.parts * N, end);
+      next = read(first);
+      use(current, tokens, loaded);
     }
   }
 };
@@ -182,31 +231,36 @@ struct KeyAndValue {
 template <class T>
 class QueryRow {
  public:
+  static constexpr int N = kPairsInFlight<T>;
+
   __device__ QueryRow(const Attention& a, const RowGroup& group)
       : group_(group),
         masks_(a, group.example),
         row_(a.indptr, a.indices, group.example, group.token),
         keys_(a.key, group.example, group),
         values_(a.value, group.example, group),
-        has_values_(static_cast<bool>(a.value)),
-        is_padding_(!masks_.has_query(group.token)) {
+        has_values_(static_cast<bool>(a.value)) {
+    if (!masks_.has_query(group.token)) row_.end = row_.begin;
     const auto query = Tokens<T>(a.query, group.example, group).widened(group.token);
     query_ = scaled(query, static_cast<Sum<T>>(a.scale));
   }
 
-  __device__ bool is_padding() const { return is_padding_; }
-
-  // Calls `use(entry, logit, key and value)` for each pair that the masks allow.
+  // Calls `use(first entry, keys, logits, pairs)` for N entries at a time. Where the masks refuse
+  // one, its key is -1, its logit -inf, and its features are zeros.
   template <class Use>
-  __device__ void for_each_key(Use use) const {
-    if (is_padding_) return;
-    row_.for_each<kPairsInFlight<T>>(
+  __device__ void for_each_batch(Use use) const {
+    row_.for_each_batch<N>(
+        group_,
         [&](int32_t key) { return masks_.has_key(key) && masks_.has_pair(group_.token, key); },
-        [&](int32_t key) {
-          return KeyAndValue<T>{keys_[key], has_values_ ? values_[key] : Features<T>{}};
-        },
-        [&](uint32_t entry, const KeyAndValue<T>& pair) {
-          use(entry, group_.dot(query_, pair.key), pair);
+        [&](int32_t key) { return KeyAndValue<T>{keys_[key], values_[has_values_ ? key : -1]}; },
+        [&](uint32_t first, const auto& keys, const auto& pairs) {
+          Vector<Sum<T>, N> logits;
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            logits[i] = group_.dot(query_, pairs[i].key);
+            if (keys[i] < 0) logits[i] = -INFINITY;
+          }
+          use(first, keys, logits, pairs);
         });
   }
 
@@ -215,8 +269,12 @@ class QueryRow {
   Masks masks_;
   PatternRow row_;
   Tokens<T> keys_, values_;
-  bool has_values_, is_padding_;
+  bool has_values_;
   Features<Sum<T>> query_;
 };
+
+__device__ inline uint32_t row_length(const Attention& a, const RowGroup& group) {
+  return PatternRow(a.indptr, a.indices, group.example, group.token).length();
+}
 
 }  // namespace jax_prune::cuda

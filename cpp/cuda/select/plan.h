@@ -55,6 +55,7 @@ inline int log_teams(const Selection& selection) {
 // The slots that a row takes in tiles: its length, and what alignment may put in front.
 int64_t row_slots(const Selection& selection);
 
+void select_tiny_rows(const Selection& selection, cudaStream_t stream);
 void select_short_rows(const Selection& selection, cudaStream_t stream);
 void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 

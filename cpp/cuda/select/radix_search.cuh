@@ -153,7 +153,7 @@ class RadixSearch {
     HeldTile<Key, N> tile;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int place = i * team_.size + team_.member;
+      const int place = team_.member * N + i;
       tile.set(i, place < count ? list()[place] : Entry<Key>::end(), place < count);
     }
     __syncthreads();

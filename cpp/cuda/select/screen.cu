@@ -31,7 +31,7 @@ __device__ uint64_t least_in_warp(uint64_t key) {
   return uint64_t{high} << 32 | least_in_warp(key >> 32 == high ? static_cast<uint32_t>(key) : ~0u);
 }
 
-template <class Bits>
+template <class Bits, Reads kReads>
 __global__ void __launch_bounds__(kThreads)
     screen_segments(const __grid_constant__ Selection selection,
                     const __grid_constant__ SiftPlan plan, uint32_t blocks_per_row) {
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t number = blockIdx.x / blocks_per_row;
   const uint32_t warp = (blockIdx.x % blocks_per_row * kThreads + threadIdx.x) / kWarpSize;
   const uint32_t first = warp * kWarpSegments<Bits>;
-  const Row<Bits> row(selection, number, Reads::kContiguous);
+  const Row<Bits> row(selection, number, kReads);
   auto tile =
       row.template load<kItems<Bits>>(first * kSegment<Bits> + lane() * kPerVector, kSegment<Bits>);
   lose_invalid(tile.keys, tile.valid);
@@ -158,7 +158,7 @@ class Shortlist {
   int k_, groups_, helpers_, group_, helper_;
 };
 
-template <class Bits>
+template <class Bits, Reads kReads>
 __global__ void __launch_bounds__(kPickThreads, 2)
     pick_from_segments(const __grid_constant__ Selection selection,
                        const __grid_constant__ SiftPlan plan, int log_groups) {
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kPickThreads, 2)
   __shared__ typename Shortlist<Key>::Memory memory;
   __shared__ uint32_t chosen[kMaxGroups];
   Shortlist<Key> shortlist(memory, selection.k, log_groups);
-  const Row<Bits> row(selection, blockIdx.x, Reads::kContiguous);
+  const Row<Bits> row(selection, blockIdx.x, kReads);
   const List<Bits> segments(plan, 0, blockIdx.x);
 
   const auto segment_at = [&](uint32_t i) {
@@ -217,11 +217,13 @@ __global__ void __launch_bounds__(kPickThreads, 2)
 void select_by_screening(const Selection& selection, const SiftPlan& plan, cudaStream_t stream) {
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
-    const uint32_t blocks_per_row = ceil_div(row_slots(selection), kThreads * kItems<Bits>);
-    launch(screen_segments<Bits>, {selection.rows * blocks_per_row, kThreads}, stream, selection,
-           plan, blocks_per_row);
-    launch(pick_from_segments<Bits>, {selection.rows, kPickThreads}, stream, selection, plan,
-           std::max(ceil_log2(2 * selection.k), 6));
+    visit_layout(selection, [&](auto reads) {
+      const uint32_t blocks_per_row = ceil_div(row_slots(selection), kThreads * kItems<Bits>);
+      launch(screen_segments<Bits, reads()>, {selection.rows * blocks_per_row, kThreads}, stream,
+             selection, plan, blocks_per_row);
+      launch(pick_from_segments<Bits, reads()>, {selection.rows, kPickThreads}, stream, selection,
+             plan, std::max(ceil_log2(2 * selection.k), 6));
+    });
   });
 }
 

@@ -10,6 +10,9 @@ namespace {
 
 // Measured on an H100.
 struct Tuning {
+  // A thread for each element pays for rows this short, while the GPU has threads to spare.
+  static constexpr int kTinyLength = 64, kFewTinyElements = 1 << 16;
+
   // Lanes sort rows up to this length, and longer ones if there are few or k is small.
   static constexpr int kShortLength = 512, kFewShortRows = 512;
   // Ranking the winners of a short row takes k * k steps.
@@ -17,11 +20,13 @@ struct Tuning {
 
   // Screening pays from this length on, or from a shorter one while each row has a block to itself.
   static constexpr int kScreenedLength = 24576, kScreenedLengthIfFew = 4096, kFewScreenedRows = 256;
+  // Screening does not share sectors between strided rows, so it takes only so many elements.
+  static constexpr int kMaxScreenedStrided = 1 << 22;
   // One block reads a row's segments, so beyond this sifting is faster.
   static constexpr int kMaxSegments = 1 << 15;
 
   // Sifting reads a row once, not twice, but takes a sample and two more launches.
-  static constexpr int kSiftedLength = 1 << 19, kSiftedListLength = 1 << 17;
+  static constexpr int kSiftedLength = 1 << 19, kSiftedListLength = 1 << 18;
   static constexpr int kMinSamples = 256, kMaxSamples = 16384;
   // What a sample costs, in candidates. It drags a sector in, but few rows wait for latency
   // instead.
@@ -103,7 +108,7 @@ int64_t scratch_to_find(const Problem& problem) {
       std::max(int64_t{problem.length} * problem.itemsize / 4 - 2 * kLastWinnerBytes,
                Tuning::kSmallScratchBytes / std::max<int64_t>(problem.rows, 1));
   const ListPlan segments = list_of_segments(problem);
-  // Whether rows are contiguous, as screening needs, shows only in the handler.
+  // Whether the rows' layout suits screening shows only in the handler.
   return std::max(segments.capacity ? segments.end(problem.itemsize) : 0,
                   plan_sifting(problem, budget).row_bytes);
 }
@@ -126,11 +131,17 @@ bool suits_short_rows(const Selection& selection) {
 
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
+  const int64_t elements = selection.rows * selection.length;
+  if (selection.length <= Tuning::kTinyLength && elements <= Tuning::kFewTinyElements) {
+    return select_tiny_rows(selection, stream);
+  }
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
   const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,
                         selection.is_top_k()};
   const ListPlan segments = list_of_segments(problem);
-  if (segments.capacity && selection.x.stride[0] == 1 && selection.goal != Goal::kRankAndNext &&
+  if (segments.capacity &&
+      (selection.x.stride[0] == 1 || elements <= Tuning::kMaxScreenedStrided) &&
+      selection.goal != Goal::kRankAndNext &&
       segments.end(problem.itemsize) <= selection.scratch.bytes) {
     const SiftPlan plan{selection.scratch.data, row_bytes, 0, {segments}};
     return select_by_screening(selection, plan, stream);

@@ -255,19 +255,24 @@ struct Row {
   }
 };
 
-// Calls `visit` with the `Reads` of a kernel that follows `levels` levels of sifting, as a
-// constant.
+// Calls `visit` with the `Reads` of a kernel that reads the input, as a constant.
+template <class Visitor>
+void visit_layout(const Selection& selection, Visitor visit) {
+  if (selection.x.stride[0] > 1) return visit(std::integral_constant<Reads, Reads::kStrided>{});
+  visit(std::integral_constant<Reads, Reads::kContiguous>{});
+}
+
+// The same for a kernel that follows `levels` levels of sifting.
 template <class Visitor>
 void visit_reads(const Selection& selection, int levels, Visitor visit) {
   if (levels > 0) return visit(std::integral_constant<Reads, Reads::kLists>{});
-  if (selection.x.stride[0] > 1) return visit(std::integral_constant<Reads, Reads::kStrided>{});
-  visit(std::integral_constant<Reads, Reads::kContiguous>{});
+  visit_layout(selection, visit);
 }
 
 // Whether the tile holds a NaN, for a row in rising order.
 template <class Bits, class Tile>
 __device__ bool holds_nan(const Selection& selection, const Tile& tile) {
-  if (selection.goal != Goal::kRankAndNext || selection.x.dtype < DType::kF16) return false;
+  if (!selection.is_spoilt_by_nan()) return false;
   KeyOf<Bits> greatest = 0;
 #pragma unroll
   for (int i = 0; i < Tile::kSize; ++i) greatest = max(greatest, tile.keys[i]);
