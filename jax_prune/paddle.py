@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.sparse import BCSR
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
@@ -297,7 +296,7 @@ def sparse_attention(
         mask = None
     elif isinstance(sparse_mask, SparsePattern):
         pattern = sparse_mask
-    elif isinstance(sparse_mask, BCSR):
+    elif _is_bcsr(sparse_mask):
         shape = sparse_mask.shape[-2:]
         pattern, origins = patterns.plan_csr(sparse_mask.indptr, sparse_mask.indices, shape)
     else:
@@ -354,6 +353,12 @@ def _attend(
             jnp.zeros_like(softmax), origins, softmax, -1, inplace=False, mode="drop"
         )
     return Attended(out, softmax)
+
+
+def _is_bcsr(value: Any) -> bool:
+    from jax.experimental.sparse import BCSR  # takes longer than the rest of our import
+
+    return isinstance(value, BCSR)
 
 
 def _nonzero(name: str, mask: Any, shape: tuple[int, int], layout: str) -> args.Input | None:

@@ -64,12 +64,13 @@ def quantile(
     q = args.read("q", q)
     if jnp.issubdtype(q.dtype, jnp.complexfloating):
         raise TypeError(f"q must be real, got {q.dtype}")
-    if args.on_host(q) and not np.all((q >= 0) & (q <= 1)):
-        raise ValueError(f"q must lie in [0, 1], got {q}")
+    if args.on_host(q):
+        if not np.all((q >= 0) & (q <= 1)):
+            raise ValueError(f"q must lie in [0, 1], got {q}")
+        q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
     place: dict[str, args.Input]
     if args.on_host(q) and where is None and not jax.export.is_symbolic_dim(length):
         # Known ranks spare the device two launches.
-        q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
         place = position(q, np.int32(length), sum_dtype(_result_dtype(x.dtype)))
     elif args.on_host(q) and q.dtype == np.float64:
         place = {"q_bits": np.ascontiguousarray(q[..., None]).view(np.uint32)}

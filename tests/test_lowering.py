@@ -32,12 +32,11 @@ def run_python(*arguments):
 def test_vmap_adds_no_custom_call_and_no_loop(rng, name):
     subject = SUBJECTS[name]
     x, other = subject.draw(rng)
-    for implementation in (None, "native"):
-        function = subject.bound(implementation)
-        nested = jax.vmap(jax.vmap(function, (0, None)), (None, 0))
-        for text in (lowered(function, x[0], example(other, 0)), lowered(nested, x, other)):
-            assert custom_calls(text) == sorted(subject.kernels)
-            assert "while" not in text
+    function = subject.bound("native")
+    nested = jax.vmap(jax.vmap(function, (0, None)), (None, 0))
+    for text in (lowered(function, x[0], example(other, 0)), lowered(nested, x, other)):
+        assert custom_calls(text) == sorted(subject.kernels)
+        assert "while" not in text
     assert not custom_calls(lowered(jax.vmap(subject.bound("xla")), x, other))
 
 
@@ -58,6 +57,27 @@ def test_gradients_take_kernels(rng, name, backward):
 
 
 @on_linux
+def test_the_default_takes_the_faster_form():
+    def calls(function, *shapes):
+        arguments = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+        return custom_calls(lowered(function, *arguments))
+
+    assert calls(lambda x: jp.quantile(x, [0.1, 0.9], 1), (8, 1000)) == ["kthvalue"]
+    assert not calls(lambda x: jp.quantile(x, np.linspace(0, 1, 101), 1), (8, 1000))
+    assert calls(lambda x: jp.top_k(x, 2**16), (2**22,)) == ["top_k"]
+    assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
+
+    def rank(precision):
+        return lambda x, table, kernel: jp.rank_attention(
+            x, table.astype(np.int32), kernel, precision=precision
+        )
+
+    shapes = (2**16, 8), (2**16, 5), (2, 2, 8, 8)
+    assert calls(rank("highest"), *shapes) == ["rank_attention"]
+    assert not calls(rank(None), *shapes)
+
+
+@on_linux
 def test_a_shared_operand_is_not_copied(rng):
     subject = SUBJECTS["rank_attention"]
     kernels, pages = subject.draw(rng)
@@ -68,10 +88,10 @@ def test_a_shared_operand_is_not_copied(rng):
 
 @on_linux
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [(1, 2**26), (512, 131072), (8192, 40000)])
+@pytest.mark.parametrize("shape", [(1, 2**26), (256, 600_000), (8192, 40000)])
 def test_selection_scratch_is_under_a_quarter_of_a_large_input(dtype, shape):
     x = jax.ShapeDtypeStruct(shape, jax.numpy.dtype(dtype))
-    text = lowered(lambda x: (jp.median(x, 1), jp.top_k(x, 1000)), x)
+    text = lowered(lambda x: (jp.median(x, 1), jp.top_k(x, 20), jp.top_k(x, 1000)), x)
     scratch = [int(size) for size in re.findall(rf"tensor<{shape[0]}x(\d+)xui8>\)", text)]
     assert scratch
     assert max(scratch) <= shape[1] * x.dtype.itemsize / 4

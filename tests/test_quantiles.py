@@ -93,6 +93,11 @@ def test_ranks_are_exact_beyond_float32(has_where):
     assert jp.quantile(x, 0.5, where=where) == 0.5
 
 
+def test_the_last_quantile_of_a_long_row_is_its_maximum():
+    x = (jnp.arange(2**24 + 2) == 5).astype(np.uint8)  # float32 rounds the last place down
+    assert jp.quantile(x, 1, where=x >= 0) == jax.jit(jp.quantile)(x, 1.0) == 1
+
+
 @every
 def test_gradients(implementation):
     x = jnp.array([4.0, 1, 3, 9, 3])

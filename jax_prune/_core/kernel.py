@@ -37,7 +37,10 @@ class Kernel:
 
     def refusal(self, operands: Arrays, call: Call) -> str | None:
         example = call.examples(operands)
-        if self.scratch and _is_symbolic(*example.values()):
+        options = (value for _, value in call.options)
+        if self.scratch and (
+            _is_symbolic(*example.values()) or any(map(jax.export.is_symbolic_dim, options))
+        ):
             return "it needs to know the size of all but the batch axes"
         return self.refuses(**example, **dict(call.options)) if self.refuses else None
 

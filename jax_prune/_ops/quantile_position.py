@@ -19,8 +19,10 @@ def position(q: Any, count: Any, dtype: np.dtype) -> Arrays:
     last = xp.maximum(count, 1) - 1
     exact = q * last.astype(q.dtype)
     below = xp.floor(exact)
+    # float32 rounds a long row's last place either way.
+    place = xp.where(q == 1, last, xp.minimum(below.astype(np.int32), last))
     return {
-        "ranks": xp.where((q >= 0) & (q <= 1), xp.minimum(below.astype(np.int32), last) + 1, 0),
+        "ranks": xp.where((q >= 0) & (q <= 1), place + 1, 0),
         "fraction": (exact - below).astype(dtype),
         "past_half": exact - below > 0.5,
     }

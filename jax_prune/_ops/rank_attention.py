@@ -1,5 +1,6 @@
 """Sums, for each item, its neighbours' features times the weights of the two ranks."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
@@ -57,10 +58,22 @@ def _gradient_scratch(
     return (x.size + d_out.size) * x.dtype.itemsize // 2
 
 
+def _loses_to_xla(_platform: str, operands: Arrays, call: Call) -> bool:
+    """XLA multiplies for every own rank, but does so faster on tensor cores, or for few items."""
+    x, precision = operands["x"], dict(call.options)["precision"]
+    takes_tensor_cores = x.dtype.itemsize < (4 if precision == "HIGHEST" else 8)
+    return takes_tensor_cores or math.prod(call.batch_shape(operands)) * x.shape[-2] < 2**14
+
+
 rank_attention_op = define(
     "rank_attention",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(),
-    gradient_kernel=Kernel(sums=("d_kernel",), accumulates=("d_x",), scratch=_gradient_scratch),
+    kernel=Kernel(loses_to_xla=_loses_to_xla),
+    gradient_kernel=Kernel(
+        sums=("d_kernel",),
+        accumulates=("d_x",),
+        scratch=_gradient_scratch,
+        loses_to_xla=_loses_to_xla,
+    ),
 )

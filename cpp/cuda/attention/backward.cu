@@ -62,7 +62,7 @@ struct KeyGradients {
 
 template <class T>
 struct SeenQuery {
-  Features<T> query, d_out;
+  Loaded<T> query, d_out;
   Sum<T> lse, mean;
 };
 

@@ -19,14 +19,17 @@ static_assert(kLaneFeatures * kWarpSize == kMaxHeadSize);
 template <class T>
 using Features = Vector<T, kLaneFeatures>;
 
+template <class T>
+using Loaded = Packed<T, kLaneFeatures>;
+
 // How many pairs a group loads before it uses the first.
 template <class T>
 constexpr int kPairsInFlight = 8 / sizeof(T);
 
-template <class T>
-__device__ void add_scaled(Features<Sum<T>>& sum, Sum<T> factor, const Features<T>& features) {
+template <class S, class Others>
+__device__ void add_scaled(Features<S>& sum, S factor, const Others& features) {
 #pragma unroll
-  for (int i = 0; i < kLaneFeatures; ++i) sum[i] += factor * static_cast<Sum<T>>(features[i]);
+  for (int i = 0; i < kLaneFeatures; ++i) sum[i] += factor * static_cast<S>(features[i]);
 }
 
 template <class S>
@@ -72,7 +75,7 @@ struct RowGroup {
   }
 
   template <class S, class T>
-  __device__ S dot(const Features<S>& a, const Features<T>& b) const {
+  __device__ S dot(const Features<S>& a, const Loaded<T>& b) const {
     S sum = 0;
 #pragma unroll
     for (int i = 0; i < kLaneFeatures; ++i) sum += a[i] * static_cast<S>(b[i]);
@@ -127,11 +130,10 @@ class Tokens {
                     Features<T>::fits(static_cast<T*>(tensor.data))) {}
 
   // Zeros for token -1.
-  __device__ Features<T> operator[](int64_t token) const {
-    if (!is_aligned_)
-      return Features<T>::load_first(data_ + token * stride_, token < 0 ? 0 : count_);
-    Features<T> features = {};
-    if (token >= 0 && count_ > 0) features = Features<T>::load(data_ + token * stride_);
+  __device__ Loaded<T> operator[](int64_t token) const {
+    if (!is_aligned_) return Loaded<T>::load_first(data_ + token * stride_, token < 0 ? 0 : count_);
+    Loaded<T> features;
+    if (token >= 0 && count_ > 0) features.load(0, data_ + token * stride_);
     return features;
   }
 
@@ -224,7 +226,7 @@ struct PatternRow {
 
 template <class T>
 struct KeyAndValue {
-  Features<T> key, value;
+  Loaded<T> key, value;
 };
 
 // The query that a group owns, and the keys that it sees.

@@ -48,15 +48,6 @@ struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vect
     return reinterpret_cast<uintptr_t>(at) % alignof(Vector) == 0;
   }
 
-  // The first `count` elements at any address, and zeros after them.
-  __device__ static Vector load_first(const T* from, int64_t count) {
-    if (count >= N && fits(from)) return load(from);
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < N; ++i) vector[i] = i < count ? from[i] : T{};
-    return vector;
-  }
-
   __device__ void store_first(T* to, int64_t count) const {
     if (count >= N && fits(to)) return store(to);
 #pragma unroll
@@ -81,5 +72,59 @@ __device__ To bit_cast(const From& from) {
   memcpy(&to, &from, sizeof(To));
   return to;
 }
+
+// N elements as they lie in memory. In whole words, because the compiler would take narrow elements
+// apart as soon as they are loaded, and so wait for each load before it issues the next.
+template <class T, int N>
+struct Packed {
+  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
+                                  std::conditional_t<sizeof(T) == 2, uint16_t, Word>>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
+
+  Vector<Word, ceil_div(N, kPerWord)> words = {};
+
+  __device__ T operator[](int i) const {
+    return bit_cast<T>(static_cast<Bits>(words[i / kPerWord] >> shift_of(i)));
+  }
+
+  // Each element may be set once.
+  __device__ void set(int i, T element) {
+    words[i / kPerWord] |= Word{bit_cast<Bits>(element)} << shift_of(i);
+  }
+
+  // Sets kCount elements from `i` on, from an address that a Vector of them fits.
+  template <int kCount = N>
+  __device__ void load(int i, const T* from) {
+    const auto loaded = Vector<Word, kCount / kPerWord>::load(reinterpret_cast<const Word*>(from));
+#pragma unroll
+    for (int w = 0; w < kCount / kPerWord; ++w) words[i / kPerWord + w] = loaded[w];
+  }
+
+  // The first `count` elements at any address, and zeros after them.
+  __device__ static Packed load_first(const T* from, int64_t count) {
+    Packed packed;
+    if (count >= N && Vector<T, N>::fits(from)) {
+      packed.load(0, from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < count) packed.set(i, from[i]);
+      }
+    }
+    return packed;
+  }
+
+  template <class U>
+  __device__ Vector<U, N> as() const {
+    Vector<U, N> converted;
+#pragma unroll
+    for (int i = 0; i < N; ++i) converted[i] = static_cast<U>((*this)[i]);
+    return converted;
+  }
+
+ private:
+  __device__ static int shift_of(int i) { return i % kPerWord * 8 * sizeof(T); }
+};
 
 }  // namespace jax_prune::cuda

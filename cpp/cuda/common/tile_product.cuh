@@ -29,7 +29,7 @@ struct alignas(kVectorBytes) Factor {
   struct Part {
     static constexpr int kPerRow = kColumns / 4, kRowStep = kTileThreads / kPerRow;
 
-    Vector<T, 4> quads[kRows / kRowStep];
+    Packed<T, 4> quads[kRows / kRowStep];
 
     // `row_at(r)` points to row r, or is null for zeros. Rows end `width` after `first_column`.
     template <class RowAt>
@@ -38,7 +38,7 @@ struct alignas(kVectorBytes) Factor {
 #pragma unroll
       for (int i = 0; i < kRows / kRowStep; ++i) {
         const T* row = row_at(i * kRowStep + threadIdx.x / kPerRow);
-        quads[i] = row ? Vector<T, 4>::load_first(row + column, width - column) : Vector<T, 4>{};
+        quads[i] = row ? Packed<T, 4>::load_first(row + column, width - column) : Packed<T, 4>{};
       }
     }
 

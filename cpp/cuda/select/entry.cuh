@@ -40,32 +40,6 @@ struct Range {
   Entry<Key> low, high;
 };
 
-// N elements as they lie in memory. Whole words spare the compiler taking narrow ones apart.
-template <class Bits, int N>
-struct Packed {
-  using Word = KeyOf<Bits>;
-  static constexpr int kPerWord = sizeof(Word) / sizeof(Bits), kBits = 8 * sizeof(Bits);
-
-  Vector<Word, ceil_div(N, kPerWord)> words = {};
-
-  // Each element may be set once.
-  __device__ void set(int i, Bits element) {
-    words[i / kPerWord] |= Word{element} << i % kPerWord * kBits;
-  }
-
-  // Sets the 16 bytes of elements from `i` on.
-  __device__ void load(int i, const Bits* from) {
-    const auto vector =
-        Vector<Word, kVectorBytes / sizeof(Word)>::load(reinterpret_cast<const Word*>(from));
-#pragma unroll
-    for (int w = 0; w < kVectorBytes / sizeof(Word); ++w) words[i / kPerWord + w] = vector[w];
-  }
-
-  __device__ std::make_signed_t<Word> sign_extended(int i) const {
-    return static_cast<std::make_signed_t<Bits>>(words[i / kPerWord] >> i % kPerWord * kBits);
-  }
-};
-
 // Turns elements into keys that rise in the order of selection. It takes the dtype at run time,
 // so kernels are compiled once for each width. The default leaves bits as they are.
 template <class Bits>
@@ -89,7 +63,7 @@ class KeyCodec {
     Vector<Key, N> keys;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const auto value = elements.sign_extended(i);
+      const std::make_signed_t<Key> value = static_cast<std::make_signed_t<Bits>>(elements[i]);
       // Choosing by a multiplication keeps the busier integer pipe free.
       const Key minus_one_if_negative = value >> (8 * sizeof(Key) - 1);
       keys[i] = value ^ (minus_one_if_negative * flip_step_ + flip_);

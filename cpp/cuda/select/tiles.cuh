@@ -192,7 +192,7 @@ struct Row {
       for (int v = 0; v < kVectors; ++v) {
         constexpr uint32_t kOneVector = (1u << kPerVector) - 1;
         if (tile.valid & kOneVector << v * kPerVector)
-          elements.load(v * kPerVector, start + v * step);
+          elements.template load<kPerVector>(v * kPerVector, start + v * step);
       }
     } else {
 #pragma unroll
