@@ -38,7 +38,7 @@ def test_axes(rng, axis, keepdims, implementation):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("length", [2, 24, 250, 1024, 4096, 50000, 530_000])
 def test_medians_of_hard_rows(rng, dtype, length, implementation):
-    x = hard_rows(rng, length, dtype)
+    x = np.tile(hard_rows(rng, length, dtype), (20 if length == 250 else 1, 1))
     with np.errstate(invalid="ignore"):
         ordered = np.sort(wide(x))
     middle = ordered[:, length // 2 - 1 : length // 2 + 1]
@@ -51,7 +51,7 @@ def test_medians_of_hard_rows(rng, dtype, length, implementation):
 
 
 @every
-@pytest.mark.parametrize("length", [30, 90, 900, 40000, 530_000])
+@pytest.mark.parametrize("length", [30, 900, 3000, 40000, 530_000])
 def test_where_gives_the_nan_forms(rng, length, implementation):
     x = normal(rng, (4, length))
     x[rng.random(x.shape) < np.array([[0], [0.3], [0.9], [1]])] = np.nan

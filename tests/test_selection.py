@@ -17,7 +17,7 @@ from tests.support import FLOATS, assert_same_bits, implementations, normal
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
-LENGTHS = [1, 2, 13, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
+LENGTHS = [1, 2, 13, 16, 17, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
 LENGTHS += [1021, 1024, 1025, 4096]
 LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
@@ -53,9 +53,9 @@ def check_top_k(x, k, axis=-1, largest=True, where=None, order="value", **option
 
 @every
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
-@pytest.mark.parametrize("length", [45, 100, 1500])
-def test_every_dtype(rng, dtype, length, implementation):
-    x = hard_rows(rng, length, dtype)
+@pytest.mark.parametrize(("length", "copies"), [(45, 1), (300, 1), (200, 20), (1500, 1)])
+def test_every_dtype(rng, dtype, length, copies, implementation):
+    x = np.tile(hard_rows(rng, length, dtype), (copies, 1))
     for largest in (False, True):
         for _ in range(3):
             ranks = rng.integers(1, length + 1, len(x))
@@ -64,10 +64,13 @@ def test_every_dtype(rng, dtype, length, implementation):
 
 
 @every
-@pytest.mark.parametrize("length", LENGTHS)
-def test_every_length(length, implementation):
+@pytest.mark.parametrize(
+    ("length", "rows"),
+    [(n, 11) for n in LENGTHS] + [(n, 66_000 // n + 1) for n in LENGTHS if 2 <= n <= 513],
+)
+def test_every_length(length, rows, implementation):
     rng = np.random.default_rng(length)
-    x = hard_rows(rng, length, np.float32)
+    x = np.resize(hard_rows(rng, length, np.float32), (rows, length))
     for ranks in ([1], [length], [(length + 1) // 2], rng.integers(1, length + 1, len(x))):
         check_kthvalue(x, np.broadcast_to(ranks, len(x)), implementation=implementation)
     check_kthvalue(x, min(length, 5), largest=True, implementation=implementation)
@@ -79,6 +82,7 @@ def test_every_length(length, implementation):
 @pytest.mark.parametrize(
     ("length", "k", "dtype"),
     [(200, k, np.float32) for k in (0, 1, 9, 64, 65, 200)]
+    + [(250, k, np.float32) for k in (1, 100, 250)]
     + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 3000)]
     + [(20000, k, np.float32) for k in (8192, 8193, 9217, 20000)]
     + [(9000, 4096, np.float64), (9000, 4097, np.float64), (40000, 19000, np.int8)]
@@ -87,7 +91,7 @@ def test_every_length(length, implementation):
     + [(70000, 40, dtype) for dtype in (np.uint8, np.float16, np.int32, np.uint64)],
 )
 def test_every_k(rng, length, k, dtype, implementation):
-    x = hard_rows(rng, length, dtype)
+    x = np.tile(hard_rows(rng, length, dtype), (20 if length == 200 else 1, 1))
     check_top_k(x, k, implementation=implementation)
     where = rng.random(x.shape) < rng.random((len(x), 1)) ** 2
     check_top_k(x, k, largest=False, where=where, order="index", implementation=implementation)
@@ -95,9 +99,9 @@ def test_every_k(rng, length, k, dtype, implementation):
 
 @every
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
-@pytest.mark.parametrize("length", [37, 77, 700, 40001, 530_001])
+@pytest.mark.parametrize("length", [37, 77, 700, 1100, 40001, 530_001])
 def test_columns_and_masks(rng, dtype, length, implementation):
-    x = hard_rows(rng, length, dtype)
+    x = np.tile(hard_rows(rng, length, dtype), (80 if length == 77 else 1, 1))
     where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]
     ranks = rng.integers(1, length // 2, len(x))
     check_kthvalue(x, ranks, where=where, implementation=implementation)
@@ -190,10 +194,10 @@ def test_narrower_instruction_sets(instruction_set):
 
 
 @every
-@pytest.mark.parametrize("length", [0, 9, 90, 600, 40000, 530_000])
+@pytest.mark.parametrize("length", [0, 9, 90, 600, 3000, 40000, 530_000])
 def test_a_traced_rank_out_of_range_gives_the_marker(rng, length, implementation):
-    ranks = jnp.array([0, -1, length + 1, 2**31 - 1, -(2**31)])
-    check_kthvalue(normal(rng, (5, length)), ranks, implementation=implementation)
+    ranks = jnp.array([0, -1, length + 1, 2**31 - 1, -(2**31)] * (200 if length == 90 else 1))
+    check_kthvalue(normal(rng, (len(ranks), length)), ranks, implementation=implementation)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])

@@ -15,7 +15,9 @@ struct Tuning {
   // Many rows want few threads each, which share the fixed costs. Few rows want low latency.
   static constexpr int kItemsIfMany = 32, kItemsIfFew = 16;
   // Barriers in a cluster are slow, so each of its blocks needs so many elements.
-  static constexpr int kMinClusterShare = 8192;
+  static constexpr int min_cluster_share(Reads reads) {
+    return reads == Reads::kLists ? 4096 : 8192;
+  }
 };
 
 template <class Bits>
@@ -92,7 +94,7 @@ void launch_block_rows(const Selection& selection, const SiftPlan& plan, cudaStr
   const int least_team = threads_for<Bits>(k + k / 16 + 1, kListItems);
   const int64_t length = plan.levels ? plan.lists[plan.levels - 1].expected : selection.length;
   const int64_t processors = multiprocessors();
-  const bool may_cluster = length > 2 * Tuning::kMinClusterShare;
+  const bool may_cluster = length > 2 * Tuning::min_cluster_share(kReads);
   const int most_blocks = may_cluster ? max_cluster_blocks(block_rows<Bits, kReads, true>) : 1;
 
   // Teams share sectors, but that is worth less than filling the GPU.
@@ -105,7 +107,8 @@ void launch_block_rows(const Selection& selection, const SiftPlan& plan, cudaStr
     --shape.log_teams;
   }
   while (2 << shape.log_blocks <= most_blocks && 2 * blocks() <= processors &&
-         length << shape.log_teams > int64_t{2 * Tuning::kMinClusterShare} << shape.log_blocks) {
+         length << shape.log_teams > int64_t{2 * Tuning::min_cluster_share(kReads)}
+                                         << shape.log_blocks) {
     ++shape.log_blocks;
   }
 

@@ -34,6 +34,9 @@ struct SiftPlan {
   ListPlan lists[kMaxLevels];
 };
 
+// The longest row whose winners counting can list by index.
+constexpr int kMaxCountedByIndex = 256;
+
 // The most slots that a warp's lanes sort, and the greatest k that one block does.
 constexpr int kMaxShortLength = 1024;
 constexpr int kFewRanks = 8;  // that lanes find without sorting the whole row
@@ -55,7 +58,7 @@ inline int log_teams(const Selection& selection) {
 // The slots that a row takes in tiles: its length, and what alignment may put in front.
 int64_t row_slots(const Selection& selection);
 
-void select_tiny_rows(const Selection& selection, cudaStream_t stream);
+void select_by_counting(const Selection& selection, cudaStream_t stream);
 void select_short_rows(const Selection& selection, cudaStream_t stream);
 void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 

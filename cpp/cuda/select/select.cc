@@ -10,8 +10,8 @@ namespace {
 
 // Measured on an H100.
 struct Tuning {
-  // A thread for each element pays for rows this short, while the GPU has threads to spare.
-  static constexpr int kTinyLength = 64, kFewTinyElements = 1 << 16;
+  // Comparing each element with its whole row pays while the GPU has threads to spare.
+  static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 23;
 
   // Lanes sort rows up to this length, and longer ones if there are few or k is small.
   static constexpr int kShortLength = 512, kFewShortRows = 512;
@@ -122,6 +122,13 @@ ListPlan list_of_winners(const Problem& problem) {
   return {0, round_up(problem.k, 16)};
 }
 
+bool suits_counting(const Selection& selection) {
+  if (selection.goal == Goal::kTopByIndex && selection.length > kMaxCountedByIndex) return false;
+  const int64_t elements = selection.rows * selection.length;
+  return elements <= Tuning::kMaxCountedElements &&
+         elements * selection.length <= Tuning::kMaxComparisons;
+}
+
 bool suits_short_rows(const Selection& selection) {
   if (selection.goal == Goal::kTopByValue && selection.k > Tuning::kMaxShortK) return false;
   const bool is_cheap =
@@ -132,9 +139,7 @@ bool suits_short_rows(const Selection& selection) {
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
   const int64_t elements = selection.rows * selection.length;
-  if (selection.length <= Tuning::kTinyLength && elements <= Tuning::kFewTinyElements) {
-    return select_tiny_rows(selection, stream);
-  }
+  if (suits_counting(selection)) return select_by_counting(selection, stream);
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
   const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,
                         selection.is_top_k()};

@@ -160,9 +160,13 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < N; ++i) indices[i] = position(i);
       if (row.listed_indices) {
+        constexpr int kWidth = kPerVector < 4 ? kPerVector : 4;
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          if (has_bit(valid, i)) indices[i] = row.listed_indices[indices[i]];
+        for (int i = 0; i < N; i += kWidth) {
+          if (!has_bit(valid, i)) continue;  // only a list's end is not valid
+          const auto listed = Vector<uint32_t, kWidth>::load(row.listed_indices + indices[i]);
+#pragma unroll
+          for (int j = 0; j < kWidth; ++j) indices[i + j] = listed[j];
         }
       }
       return indices;
