@@ -11,7 +11,7 @@ namespace {
 // Measured on an H100.
 struct Tuning {
   // Comparing each element with its whole row pays while the GPU has threads to spare.
-  static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 23;
+  static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 22;
 
   // Lanes sort rows up to this length, and longer ones if there are few or k is small.
   static constexpr int kShortLength = 512, kFewShortRows = 512;
