@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_prune import _arguments as args
-from jax_prune import patterns
+from jax_prune import _pairs, patterns
 from jax_prune.patterns import SparsePattern
 
 
@@ -45,7 +45,7 @@ def _plan(
     pairs = pointers[:, -1]
     starts = jnp.cumsum(pairs, dtype=np.int32) - pairs
     indptr = jnp.pad((pointers[:, 1:] + starts[:, None]).ravel(), (1, 0))
-    rows, cols, invalid_rows = patterns.pairs_of_csr(indptr, cols)
+    rows, cols, invalid_rows, _ = _pairs.of_csr(indptr, cols)
     # A matrix with bad pointers also leaves in doubt where the later ones begin.
     is_bad = (pointers[:, 0] != 0) | (pointers[:, 1:] < pointers[:, :-1]).any(1)
     invalid_rows |= jnp.repeat(jnp.cumsum(is_bad) > 0, seq)
@@ -54,4 +54,6 @@ def _plan(
     if mask is not None and seq:
         allowed &= mask.at[row_in_block, cols].get(mode="clip")
     columns = rows - row_in_block + cols
-    return patterns.pattern_of_pairs(rows, columns, invalid_rows, matrices * seq, allowed)
+    return patterns.pattern_of_pairs(
+        _pairs.Pairs(rows, columns, invalid_rows, allowed), matrices * seq
+    )

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
-from jax_prune._ops.plan_pattern import csr_rows_op, plan_pattern_op
+from jax_prune import _pairs
+from jax_prune._ops.plan_pattern import plan_pattern_op
 
 
 @jax.tree_util.register_dataclass
@@ -21,8 +23,9 @@ from jax_prune._ops.plan_pattern import csr_rows_op, plan_pattern_op
 class SparsePattern:
     """A set of (query, key) pairs, with everything that the kernels precompute about it.
 
-    Build one with `from_csr`, once, and use it in all layers. It is a pytree: it can be closed
-    over, passed to a jitted function, or built under `jit` and `vmap`.
+    Build it once, and use it in all layers. It is a pytree: it can be closed over, passed to a
+    jitted function, or built under `jit` and `vmap`. Constructors check concrete input. Under a
+    trace, a pair outside `shape` is padding. A repeated pair counts once.
 
     Attributes:
       shape: `(queries, keys)`.
@@ -44,8 +47,7 @@ class SparsePattern:
     ) -> "SparsePattern":
         """A pattern from compressed sparse rows. Columns may be unsorted and repeated.
 
-        Concrete input is checked. Under a trace, a column outside `shape` is padding, and a row
-        whose pointers fall or leave `indices` gives NaN in attention.
+        Under a trace, a row whose pointers fall or leave `indices` gives NaN in attention.
 
         Args:
           indptr: `[..., queries + 1]`, rising from 0.
@@ -53,6 +55,124 @@ class SparsePattern:
           shape: `(queries, keys)`.
         """
         return plan_csr(indptr, indices, shape)[0]
+
+    @classmethod
+    def from_edges(
+        cls,
+        queries: ArrayLike,
+        keys: ArrayLike,
+        shape: tuple[int, int],
+        *,
+        where: ArrayLike | None = None,
+    ) -> "SparsePattern":
+        """A pattern from a list of pairs, in any order.
+
+        Args:
+          queries: `[..., capacity]`, each pair's query.
+          keys: `[..., capacity]`, each pair's key.
+          shape: `(queries, keys)`.
+          where: `[..., capacity]`; zero for padding.
+        """
+        shape = _read_shape(shape)
+        ends = {"queries": args.integers("queries", queries), "keys": args.integers("keys", keys)}
+        for name, tokens in ends.items():
+            args.check_ndim(name, tokens, "..., capacity")
+        if ends["queries"].shape[-1] != ends["keys"].shape[-1]:
+            given = " and ".join(str(tokens.shape[-1]) for tokens in ends.values())
+            raise ValueError(f"queries and keys must be equally many, got {given}")
+        edges = args.broadcast_shapes(**{name: tokens.shape for name, tokens in ends.items()})
+        where = args.mask("where", where)
+        args.check_broadcasts("where", where, edges, "the shape of the edges")
+        for (name, tokens), size in zip(ends.items(), shape, strict=True):
+            _check_tokens(name, tokens, True if where is None else where, size)
+        return _plan(_pairs.of_edges, (*ends.values(), where), (shape[0],), shape[1])[0]
+
+    @classmethod
+    def from_mask(cls, mask: ArrayLike, *, size: int | None = None) -> "SparsePattern":
+        """A pattern from the nonzero places of `mask [..., queries, keys]`.
+
+        `size` is the capacity of each matrix. A traced mask needs it, and a row that loses pairs to
+        it gives NaN in attention.
+        """
+        return _from_blocks("mask", mask, 1, None, size)
+
+    @classmethod
+    def from_blocks(
+        cls,
+        block_mask: ArrayLike,
+        block_size: int | tuple[int, int],
+        *,
+        shape: tuple[int, int] | None = None,
+        size: int | None = None,
+    ) -> "SparsePattern":
+        """A pattern of whole blocks.
+
+        Args:
+          block_mask: `[..., query blocks, key blocks]`; nonzero for the blocks to take.
+          block_size: an int, or `(queries, keys)` of one block.
+          shape: `(queries, keys)`, if the last blocks are cut short.
+          size: as in `from_mask`, but in blocks.
+        """
+        return _from_blocks("block_mask", block_mask, block_size, shape, size)
+
+    @classmethod
+    def from_sparse(cls, matrix: Any) -> "SparsePattern":
+        """The stored positions of a SciPy matrix, a `BCSR` or a `BCOO`, even those that hold 0."""
+        from jax.experimental import sparse  # takes longer than the rest of our import
+
+        if isinstance(matrix, sparse.BCSR):
+            with at_once_if_concrete(matrix):
+                matrix = matrix.to_bcoo()
+        if hasattr(matrix, "tocoo") and matrix.ndim == 2:
+            entries = matrix.tocoo()
+            return cls.from_edges(entries.row, entries.col, matrix.shape)
+        if not isinstance(matrix, sparse.BCOO) or matrix.n_sparse != 2 or matrix.n_dense:
+            raise TypeError(
+                "matrix must be a SciPy matrix, or a BCSR or BCOO whose last two axes are its "
+                f"sparse ones; got {matrix!r:.80}"
+            )
+        shape = matrix.shape[-2], matrix.shape[-1]
+        with at_once_if_concrete(matrix.indices):
+            indices = jnp.broadcast_to(matrix.indices, (*matrix.shape[:-2], matrix.nse, 2))
+            queries, keys = jnp.unstack(indices, axis=-1)
+            return cls.from_edges(
+                queries, keys, shape, where=(queries < shape[0]) & (keys < shape[1])
+            )
+
+    @classmethod
+    def window(
+        cls, length: int, left: int, right: int, *, global_tokens: ArrayLike | Sequence[int] = ()
+    ) -> "SparsePattern":
+        """Query `i` sees key `j` if `-left <= j - i <= right`, or if either is a global token."""
+        length = args.static_int("length", length, 0, args.INT32_MAX - 1)
+        left, right = (
+            min(args.static_int(name, reach, -args.INT32_MAX), length - 1)
+            for name, reach in (("left", left), ("right", right))
+        )
+        chosen = args.integers("global_tokens", global_tokens)
+        args.check_ndim("global_tokens", chosen, "tokens")
+        _check_tokens("global_tokens", chosen, True, length)
+        _check_capacity(length * (max(left + right + 1, 0) + 2 * chosen.shape[0]))
+        return _trimmed(_plan(_pairs.of_window, (chosen,), (length, left, right), length)[0])
+
+    def __or__(self, other: "SparsePattern") -> "SparsePattern":
+        """The pairs of both. Under a trace, the capacities add."""
+        if not isinstance(other, SparsePattern):
+            return NotImplemented
+        if other.shape != self.shape:
+            raise ValueError(
+                f"a union needs patterns of one shape, got {self.shape} and {other.shape}"
+            )
+        ndims = len(self.leading_shape), len(other.leading_shape)
+        if all(ndims) and ndims[0] != ndims[1]:
+            raise ValueError(
+                "a union needs patterns with as many leading axes, or one with none; "
+                f"got {self.leading_shape} and {other.leading_shape}"
+            )
+        args.broadcast_shapes(left=self.leading_shape, right=other.leading_shape)
+        _check_capacity(self.indices.shape[-1] + other.indices.shape[-1])
+        both = tuple((p.indptr, p.indices, p._invalid_rows) for p in (self, other))
+        return _trimmed(_plan(_pairs.of_union, both, (), self.shape[1])[0])
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
@@ -94,12 +214,60 @@ def plan_csr(indptr: Any, indices: Any, shape: Any) -> tuple[SparsePattern, Arra
     args.broadcast_shapes(indptr=indptr.shape[:-1], indices=indices.shape[:-1])
     if not args.is_traced(indptr):
         check_pointers("indptr", np.asarray(indptr), indices.shape[-1])
-    if not args.is_traced(indptr, indices):
         in_use = np.arange(indices.shape[-1]) < np.asarray(indptr)[..., -1:]
-        columns, in_use = np.broadcast_arrays(np.asarray(indices), in_use)
-        args.check_range("indices", columns[in_use], 0, keys - 1)
-    with at_once_if_concrete(indptr, indices):
-        return _plan_csr(indptr, indices, keys)
+        _check_tokens("indices", indices, in_use, keys)
+    return _plan(_pairs.of_csr, (indptr, indices), (), keys)
+
+
+def _from_blocks(
+    name: str, mask: Any, block_size: Any, shape: Any, size: int | None
+) -> SparsePattern:
+    mask = args.mask(name, args.read(name, mask))
+    args.check_ndim(name, mask, "..., queries, keys")
+    sides = block_size if isinstance(block_size, tuple | list) else (block_size,) * 2
+    if len(sides) != 2:
+        raise ValueError(f"block_size must be an int or two, got {block_size!r}")
+    block = tuple(args.static_int("block_size", side, 1) for side in sides)
+    whole = [count * side for count, side in zip(mask.shape[-2:], block, strict=True)]
+    shape = _read_shape(whole if shape is None else shape)
+    if any(not 0 <= most - n < side for most, n, side in zip(whole, shape, block, strict=True)):
+        raise ValueError(
+            f"shape must end in the last of {mask.shape[-2:]} blocks of {block}, got {shape}"
+        )
+
+    if args.is_traced(mask):
+        if size is None:
+            raise ValueError(
+                f"a traced {name} needs a static size; "
+                f"size={math.prod(mask.shape[-2:])} always suffices"
+            )
+        needed = 0
+    else:
+        needed = int(np.count_nonzero(np.asarray(mask), axis=(-2, -1)).max(initial=0))
+    size = args.static_int("size", needed if size is None else size, needed)
+    _check_capacity(size * math.prod(block))
+    return _plan(_pairs.of_blocks, (mask,), (size, block, shape[0]), shape[1])[0]
+
+
+def _check_tokens(name: str, tokens: args.Input, in_use: Any, count: int) -> None:
+    if not args.is_traced(tokens, in_use):
+        tokens, in_use = np.broadcast_arrays(np.asarray(tokens), np.asarray(in_use, bool))
+        args.check_range(name, tokens[in_use], 0, count - 1)
+
+
+def _check_capacity(capacity: int) -> None:
+    if capacity > args.INT32_MAX:
+        raise ValueError(f"a pattern holds at most 2**31 - 1 pairs, and this one lists {capacity}")
+
+
+def _trimmed(pattern: SparsePattern) -> SparsePattern:
+    """Without the padding that all its matrices have, if that is known."""
+    if args.is_traced(pattern):
+        return pattern
+    capacity = int(np.asarray(pattern.indptr)[..., -1].max(initial=0))
+    with jax.ensure_compile_time_eval():
+        indices, by_column = (x[..., :capacity] for x in (pattern.indices, pattern._column_indices))
+    return dataclasses.replace(pattern, indices=indices, _column_indices=by_column)
 
 
 def operands_of(pattern: SparsePattern) -> dict[str, Array]:
@@ -122,19 +290,19 @@ def check_pointers(name: str, indptr: np.ndarray, capacity: int) -> None:
     args.check_range(name, indptr, 0, capacity, ", the number of entries")
 
 
-def pattern_of_pairs(
-    rows: Array, columns: Array, invalid_rows: Array, keys: int, where: Array | None = None
-) -> tuple[SparsePattern, Array]:
+def pattern_of_pairs(pairs: _pairs.Pairs, keys: int) -> tuple[SparsePattern, Array]:
     """The pattern that holds these pairs, and where each of its entries stood among them."""
-    operands = {"rows": rows, "columns": columns, "invalid_rows": invalid_rows, "where": where}
-    plan = plan_pattern_op(operands, batch_ndim=rows.ndim - 1, keys=keys)
+    ndim = max(x.ndim for x in pairs if x is not None)
+    operands = {n: args.with_ndim(x, ndim) for n, x in pairs._asdict().items() if x is not None}
+    plan = plan_pattern_op(operands, batch_ndim=ndim - 1, keys=keys)
+    queries = pairs.invalid_rows.shape[-1]
     pattern = SparsePattern(
-        (invalid_rows.shape[-1], keys),
+        (queries, keys),
         plan["indptr"],
         plan["indices"],
         plan["column_indptr"],
         plan["column_indices"],
-        jnp.broadcast_to(invalid_rows, plan["indptr"].shape[:-1] + invalid_rows.shape[-1:]),
+        jnp.broadcast_to(pairs.invalid_rows, (*plan["indptr"].shape[:-1], queries)),
     )
     return pattern, plan["origins"]
 
@@ -148,14 +316,22 @@ def _read_shape(shape: Any) -> tuple[int, int]:
     )
 
 
-def pairs_of_csr(indptr: Array, indices: Array) -> tuple[Array, Array, Array]:
-    """Each entry's row and column, and the rows that bad pointers spoil."""
-    ndim = max(indptr.ndim, indices.ndim)
-    indptr, indices = (args.with_ndim(args.to_int32(x), ndim) for x in (indptr, indices))
-    found = csr_rows_op({"indptr": indptr}, batch_ndim=ndim - 1, capacity=indices.shape[-1])
-    return found["rows"], indices, found["invalid_rows"]
+def _plan(
+    list_pairs: Callable[..., _pairs.Pairs],
+    arrays: tuple[Any, ...],
+    sizes: tuple[Any, ...],
+    keys: int,
+) -> tuple[SparsePattern, Array]:
+    """`pattern_of_pairs` for `list_pairs(*arrays, *sizes)`, as one compiled function."""
+    with at_once_if_concrete(arrays):
+        return _plan_compiled(arrays, list_pairs, sizes, keys)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _plan_csr(indptr: Array, indices: Array, keys: int) -> tuple[SparsePattern, Array]:
-    return pattern_of_pairs(*pairs_of_csr(indptr, indices), keys)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _plan_compiled(
+    arrays: tuple[Any, ...],
+    list_pairs: Callable[..., _pairs.Pairs],
+    sizes: tuple[Any, ...],
+    keys: int,
+) -> tuple[SparsePattern, Array]:
+    return pattern_of_pairs(list_pairs(*arrays, *sizes), keys)

@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
+from jax.experimental import sparse
 
 import jax_prune as jp
 from jax_prune import SparsePattern
@@ -21,6 +23,125 @@ def test_a_pattern_is_a_sorted_set(build):
     assert repr(pattern) == "SparsePattern(shape=(3, 4), pairs=4, density=0.333)"
 
 
+def assert_holds(pattern, dense):
+    """The pattern has exactly these pairs, in order, and attention and its gradient see them."""
+    assert (*pattern.leading_shape, *pattern.shape) == dense.shape
+    for matrix in np.ndindex(dense.shape[:-2]):
+        indptr, indices = np.asarray(pattern.indptr)[matrix], np.asarray(pattern.indices)[matrix]
+        assert np.diff(indptr).tolist() == dense[matrix].sum(1).tolist()
+        assert indices[: indptr[-1]].tolist() == np.nonzero(dense[matrix])[1].tolist()
+    if dense.ndim == 2:
+        query, key = (np.zeros((n, 1, 1), np.float32) for n in dense.shape)
+        d_value = jax.grad(lambda v: jp.sparse_attention(query, key, v, pattern).sum())(key)
+        expected = (dense / np.maximum(dense.sum(1, keepdims=True), 1)).sum(0)
+        np.testing.assert_allclose(d_value.ravel(), expected, rtol=1e-5)
+
+
+def spoilt_rows(pattern):
+    query, key = (np.ones((n, 1, 2), np.float32) for n in pattern.shape)
+    return np.isnan(jp.sparse_attention(query, key, key, pattern)[:, 0, 0]).tolist()
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"]
+)
+def test_edges_masks_and_blocks(rng, transform):
+    ends, where = rng.integers(0, 5, (2, 3, 30)), rng.random((3, 30)) < 0.7
+    dense = np.zeros((3, 5, 7), bool)
+    dense[np.nonzero(where)[0], ends[0][where], ends[1][where]] = True
+    from_edges = lambda q, k, where: SparsePattern.from_edges(q, k, (5, 7), where=where)
+    assert_holds(transform(from_edges)(*np.where(where, ends, 99), where), dense)
+    assert_holds(transform(lambda m: SparsePattern.from_mask(m, size=25))(2 * dense), dense)
+    from_blocks = lambda m: SparsePattern.from_blocks(m, (2, 3), shape=(9, 20), size=25)
+    assert_holds(transform(from_blocks)(dense), dense.repeat(2, 1).repeat(3, 2)[:, :9, :20])
+
+
+@pytest.mark.parametrize("density", [0, 0.4])
+def test_a_concrete_mask_gives_the_exact_capacity(rng, density):
+    dense = rng.random((6, 9)) < density
+    pattern = SparsePattern.from_mask(jnp.asarray(dense))
+    assert pattern.indices.shape == (dense.sum(),)
+    assert_holds(pattern, dense)
+    assert_holds(SparsePattern.from_blocks(dense, 2), dense.repeat(2, 0).repeat(2, 1))
+
+
+def test_rows_that_lose_pairs_to_size_give_nan():
+    mask = jnp.array([[1, 1, 0], [0, 1, 1], [0, 0, 0], [1, 0, 0]])
+    assert spoilt_rows(jax.jit(lambda m: SparsePattern.from_mask(m, size=3))(mask)) == [0, 1, 0, 1]
+    blocks = jax.jit(lambda m: SparsePattern.from_blocks(m, 2, size=4))(mask)
+    assert spoilt_rows(blocks) == [0] * 6 + [1] * 2
+    assert spoilt_rows(blocks | SparsePattern.from_mask(np.ones((8, 6), bool))) == [0] * 6 + [1] * 2
+
+
+@pytest.mark.parametrize(
+    ("length", "left", "right", "chosen"),
+    [(11, 2, 1, []), (11, 3, 0, [0, 7, 7]), (5, 10**9, -1, []), (5, -3, 1, [2]), (0, 1, 1, [])],
+)
+def test_windows(length, left, right, chosen):
+    i, j = np.ogrid[:length, :length]
+    dense = ((-left <= j - i) & (j - i <= right)) | np.isin(i, chosen) | np.isin(j, chosen)
+    window = lambda chosen: SparsePattern.window(length, left, right, global_tokens=chosen)
+    assert window(chosen).indices.shape == (dense.sum(),)
+    assert_holds(window(chosen), dense)
+    assert_holds(jax.jit(window)(jnp.array(chosen, np.int32)), dense)
+
+
+def test_a_long_window_takes_no_square_memory():
+    pattern = SparsePattern.window(300_000, 1, 0, global_tokens=[0])
+    assert pattern.indices.shape == (4 * 300_000 - 4,)
+
+
+def test_unions(rng):
+    first, second = rng.random((2, 1, 5, 6)) < 0.3, rng.random((1, 3, 5, 6)) < 0.3
+    a, b, shared = map(SparsePattern.from_mask, (first, second, first[0, 0]))
+    assert_holds(a | b, first | second)
+    assert_holds(shared | b, first[0, 0] | second)
+    assert (shared | shared).indices.shape == shared.indices.shape
+    traced = jax.jit(lambda a, b: a | b)(a, b)
+    assert traced.indices.shape[-1] == a.indices.shape[-1] + b.indices.shape[-1]
+    assert_holds(traced, first | second)
+
+
+def test_sparse_matrices(rng):
+    dense = rng.random((2, 4, 6)) < 0.4
+    stored_zeros = scipy.sparse.csc_array(dense[0].astype(float))
+    stored_zeros.data[:] = 0
+    assert_holds(SparsePattern.from_sparse(stored_zeros), dense[0])
+    for kind in (sparse.BCOO, sparse.BCSR):
+        padded = kind.fromdense(jnp.asarray(dense, np.float32), nse=20, n_batch=1)
+        assert_holds(SparsePattern.from_sparse(padded), dense)
+        assert_holds(jax.jit(SparsePattern.from_sparse)(padded), dense)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: SparsePattern.from_edges([0, 2], [0, 0], (2, 2)), ValueError, "queries must lie"),
+        (lambda: SparsePattern.from_edges([0, 1], [0], (2, 2)), ValueError, "equally many"),
+        (lambda: SparsePattern.from_mask(np.eye(2)), TypeError, "mask != 0"),
+        (lambda: SparsePattern.from_mask([[1, 1]], size=1), ValueError, r"size must lie in 2\.\."),
+        (lambda: jax.jit(SparsePattern.from_mask)(np.ones((2, 3), bool)), ValueError, "size=6"),
+        (lambda: SparsePattern.from_blocks([[1]], 4, shape=(5, 4)), ValueError, "shape must end"),
+        (lambda: SparsePattern.from_blocks([[1]], 2**16), ValueError, "at most 2"),
+        (lambda: SparsePattern.from_sparse(np.eye(2)), TypeError, "matrix must be"),
+        (
+            lambda: SparsePattern.window(4, 1, 1, global_tokens=[4]),
+            ValueError,
+            "global_tokens must",
+        ),
+        (lambda: SparsePattern.window(2**20, 2**12, 0), ValueError, "at most 2"),
+        (
+            lambda: SparsePattern.window(3, 1, 1) | SparsePattern.window(4, 1, 1),
+            ValueError,
+            "one shape",
+        ),
+    ],
+)
+def test_bad_input(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
+
+
 def test_vmap_builds_the_same_pattern_as_leading_axes():
     indptr, indices = jnp.array([[0, 1, 3], [0, 0, 2]]), jnp.array([[1, 1, 0], [0, 1, 0]])
     mapped = jax.vmap(lambda *csr: SparsePattern.from_csr(*csr, (2, 2)))(indptr, indices)
@@ -30,8 +151,14 @@ def test_vmap_builds_the_same_pattern_as_leading_axes():
 
 
 def test_a_constant_pattern_is_planned_when_tracing():
-    indptr = jax.jit(lambda: SparsePattern.from_csr([0, 2], [1, 0], (1, 2)).indptr)
-    assert "sort" not in indptr.lower().as_text()
+    matrix = sparse.BCSR.fromdense(jnp.eye(3))
+
+    def build():
+        csr = SparsePattern.from_csr([0, 2, 2, 2], [1, 0], (3, 3))
+        mask = SparsePattern.from_mask(np.tri(3, dtype=bool))
+        return csr | mask | SparsePattern.window(3, 0, 1) | SparsePattern.from_sparse(matrix)
+
+    assert "sort" not in jax.jit(build).lower().as_text()
 
 
 def test_a_traced_column_outside_the_shape_is_padding():
@@ -48,9 +175,7 @@ def test_a_traced_column_outside_the_shape_is_padding():
     ],
 )
 def test_bad_traced_pointers_give_nan(indptr, spoilt):
-    pattern = traced_from_csr(indptr, [0, 1, 2, 3], (4, 4))
-    x = np.ones((4, 1, 2), np.float32)
-    assert np.isnan(jp.sparse_attention(x, x, x, pattern)[:, 0, 0]).tolist() == spoilt
+    assert spoilt_rows(traced_from_csr(indptr, [0, 1, 2, 3], (4, 4))) == spoilt
 
 
 @pytest.mark.parametrize("to_array", [np.array, jnp.array])

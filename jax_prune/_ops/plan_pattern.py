@@ -35,6 +35,20 @@ def _portable_csr_rows(*, indptr: Array, capacity: int) -> Arrays:
     return {"rows": rows, "invalid_rows": invalid}
 
 
+def _portable_mask_pairs(*, mask: Array, size: int) -> Arrays:
+    counts = mask.sum(1, dtype=np.int32)
+    ends = jnp.cumsum(counts, dtype=np.int32)
+    fits = (ends <= size) & (lax.cummin(ends) >= 0)  # the sum may wrap round
+    indptr = lax.cummax(jnp.pad(jnp.where(fits, ends, 0), (1, 0)))
+    places = indptr[:-1, None] + jnp.cumsum(mask, 1, dtype=np.int32) - 1
+    columns = jnp.full(size, mask.shape[1], np.int32)
+    columns = columns.at[jnp.where(mask & fits[:, None], places, size)].set(
+        lax.broadcasted_iota(np.int32, mask.shape, 1), mode="drop"
+    )
+    rows = rows_of_entries(indptr, size)
+    return {"rows": rows, "columns": columns, "invalid_rows": ~fits & (counts > 0)}
+
+
 def _portable_plan(
     *, rows: Array, columns: Array, invalid_rows: Array, where: Array | None = None, keys: int
 ) -> Arrays:
@@ -96,6 +110,17 @@ csr_rows_op = define(
         "invalid_rows": ShapeDtypeStruct((indptr.shape[0] - 1,), np.bool_),
     },
     portable=_portable_csr_rows,
+)
+
+# The first `size` pairs of a dense mask, and the rows that lose some.
+mask_pairs_op = define(
+    "mask_pairs",
+    shapes=lambda *, mask, size: {
+        "rows": ShapeDtypeStruct((size,), np.int32),
+        "columns": ShapeDtypeStruct((size,), np.int32),
+        "invalid_rows": ShapeDtypeStruct(mask.shape[:1], np.bool_),
+    },
+    portable=_portable_mask_pairs,
 )
 
 # The pairs by row and by column. `origins` is where each entry of `indices` stood in the input.

@@ -1,0 +1,71 @@
+"""Lists the pairs of each kind of pattern, in any order and with repeats, for planning."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_prune import _arguments as args
+from jax_prune._ops.plan_pattern import csr_rows_op, mask_pairs_op
+
+
+class Pairs(NamedTuple):
+    """A pair outside the pattern's shape is padding. Leading axes broadcast."""
+
+    rows: Array  # [..., capacity]
+    columns: Array  # [..., capacity]
+    invalid_rows: Array  # [..., queries]; they give NaN in attention
+    where: Array | None = None  # [..., capacity]
+
+
+def of_csr(indptr: Array, indices: Array) -> Pairs:
+    indptr = args.to_int32(indptr)
+    found = csr_rows_op({"indptr": indptr}, batch_ndim=indptr.ndim - 1, capacity=indices.shape[-1])
+    return Pairs(found["rows"], args.to_int32(indices), found["invalid_rows"])
+
+
+def of_edges(rows: Array, columns: Array, where: Array | None, queries: int) -> Pairs:
+    where = None if where is None else where.astype(bool)
+    return Pairs(args.to_int32(rows), args.to_int32(columns), jnp.zeros(queries, bool), where)
+
+
+def of_blocks(mask: Array, size: int, block: tuple[int, int], queries: int) -> Pairs:
+    """The pairs of the first `size` blocks that `mask` has."""
+    found = mask_pairs_op({"mask": mask.astype(bool)}, batch_ndim=mask.ndim - 2, size=size)
+    cells = jnp.indices(block, np.int32).reshape(2, -1)
+
+    def expand(blocks: Array, axis: int) -> Array:
+        tokens = blocks[..., None] * block[axis] + args.with_ndim(cells[axis], blocks.ndim + 1)
+        return tokens.reshape(*blocks.shape[:-1], size * cells.shape[1])
+
+    invalid_rows = jnp.repeat(found["invalid_rows"], block[0], -1)[..., :queries]
+    return Pairs(expand(found["rows"], 0), expand(found["columns"], 1), invalid_rows)
+
+
+def of_window(global_tokens: Array, length: int, left: int, right: int) -> Pairs:
+    tokens = jnp.arange(length, dtype=np.int32)
+    offsets = jnp.arange(-left, max(right + 1, -left), dtype=np.int32)
+    chosen = args.to_int32(global_tokens)[:, None]
+    parts = [
+        jnp.broadcast_arrays(*part)
+        for part in (
+            (tokens[:, None], tokens[:, None] + offsets[None]),
+            (chosen, tokens[None]),
+            (tokens[None], chosen),
+        )
+    ]
+    rows, columns = (jnp.concatenate([part[axis].ravel() for part in parts]) for axis in (0, 1))
+    return Pairs(rows, columns, jnp.zeros(length, bool))
+
+
+def of_union(*csr: tuple[Array, Array, Array]) -> Pairs:
+    """From the pointers, columns and invalid rows of patterns with as many leading axes."""
+    leading = jnp.broadcast_shapes(*(indptr.shape[:-1] for indptr, _, _ in csr))
+    listed = [of_csr(indptr, indices)[:2] for indptr, indices, _ in csr]
+    rows, columns = (
+        jnp.concatenate([jnp.broadcast_to(x, leading + x.shape[-1:]) for x in side], -1)
+        for side in zip(*listed, strict=True)
+    )
+    invalid_rows = jnp.stack(jnp.broadcast_arrays(*(invalid for _, _, invalid in csr))).any(0)
+    return Pairs(rows, columns, invalid_rows)
