@@ -136,8 +136,10 @@ class TestSparseAttention:
         out, pull = jax.vjp(attend, *inputs)
         last = (slice(-1, None), slice(-2, None))  # dense float64 for all heads would take as long
         expected, _ = reference_attention(*(x[last] for x in inputs), allowed[-1:], d_out[last])
+        # On positive inputs the gradients are small differences of sums near dim / 4.
+        bound = 16 * np.finfo(dtype).eps * dim / 4
         for actual, exact in zip((out, *pull(d_out)), expected, strict=True):
-            assert_close(np.asarray(actual)[last], exact, roundings=500)
+            np.testing.assert_allclose(np.asarray(actual)[last], exact, rtol=0, atol=bound)
 
     @cases("sparse_attention", "literal")
     def test_literal(self, case, dtype, implementation):
