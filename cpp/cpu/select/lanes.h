@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -60,8 +61,12 @@ struct Lanes {
   static unsigned less(Vector a, Vector b) {
     constexpr bool kNarrow [[maybe_unused]] = sizeof(Key) == 4;
 #if defined(__AVX512F__)
-    return kNarrow ? _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b))
-                   : _mm512_cmplt_epi64_mask(__m512i(a), __m512i(b));
+    std::conditional_t<kNarrow, __mmask16, __mmask8> mask =
+        kNarrow ? _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b))
+                : _mm512_cmplt_epi64_mask(__m512i(a), __m512i(b));
+    // GCC 12 can spill a widened mask at its narrow width and read it back with garbage above.
+    asm("" : "+r"(mask));
+    return mask;
 #elif defined(__AVX2__)
     return kNarrow ? _mm256_movemask_ps(__m256(a < b)) : _mm256_movemask_pd(__m256d(a < b));
 #elif defined(__x86_64__)
