@@ -16,6 +16,7 @@ Call = Callable[[], Any]
 _REPEATS = 7
 _REPEATS_IF_SLOW = 3
 _SLOW_US = 50_000
+_REPEATS_ON_CPU = 51  # the clock also sees threads waking up, and other processes
 _FLUSH_BYTES = 96 << 20  # about twice an H100's L2
 
 
@@ -28,7 +29,9 @@ class Timing:
 def measure(call: Call) -> tuple[Timing, Any]:
     """The median time of `call()` once it is compiled, and its result."""
     result = _finish(call)
-    repeats = _REPEATS_IF_SLOW if _wall_us(call) > _SLOW_US else _REPEATS
+    repeats = _REPEATS if on_gpu() else _REPEATS_ON_CPU
+    if _wall_us(call) > _SLOW_US:
+        repeats = _REPEATS_IF_SLOW
     runs = _profile(call, repeats) if on_gpu() else [Timing(_wall_us(call)) for _ in range(repeats)]
     median = statistics.median_high(run.us for run in runs)
     return next(run for run in runs if run.us == median), result
