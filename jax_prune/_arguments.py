@@ -198,7 +198,7 @@ def check_same_dtype(**arrays: Input) -> None:
 def precision(value: Any) -> str:
     """The name of the `lax.Precision` that a matrix product would get."""
     if value is None:
-        default = jax.config.jax_default_matmul_precision
+        default = jax.default_matmul_precision.value
         # The setting may also name a dot algorithm. Full precision satisfies any.
         return precision("highest" if default and default.isupper() else default or "default")
     try:

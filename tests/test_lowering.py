@@ -75,6 +75,8 @@ def test_the_default_takes_the_faster_form():
     shapes = (2**16, 8), (2**16, 5), (2, 2, 8, 8)
     assert calls(rank("highest"), *shapes) == ["rank_attention"]
     assert not calls(rank(None), *shapes)
+    with jax.default_matmul_precision("highest"):
+        assert calls(rank(None), *shapes) == ["rank_attention"]
 
 
 @on_linux
