@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune._core.batch import Shape
 from jax_prune._core.operation import Implementation
+from jax_prune._ops.elements import sum_dtype
 from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attention_weights_op
 from jax_prune.patterns import SparsePattern, operands_of
 
@@ -174,7 +175,7 @@ def _check_leading_axes(name: str, leading: Shape, full: Shape) -> None:
 
 @jax.jit
 def _scaled(query: Array, scale: Array) -> Array:
-    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    wide = sum_dtype(query.dtype)
     return (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
 
 
