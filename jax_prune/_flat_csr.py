@@ -55,5 +55,5 @@ def _plan(
         allowed &= mask.at[row_in_block, cols].get(mode="clip")
     columns = rows - row_in_block + cols
     return patterns.pattern_of_pairs(
-        _pairs.Pairs(rows, columns, invalid_rows, allowed), matrices * seq
+        _pairs.Pairs(rows, columns, invalid_rows, allowed), matrices * seq, max(matrices, 1)
     )

@@ -54,10 +54,10 @@ def sparse_attention(
     Returns:
       `[..., queries, heads, value_dim]`, with zeros for a query that is padded or sees no key.
     """
-    args.precision(precision)
     masks = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask}
     arrays = {"query": query, "key": key, "value": value}
-    return attend(arrays, pattern, masks, is_causal, query_offset, scale, implementation)
+    options = is_causal, query_offset, scale, precision, implementation
+    return attend(arrays, pattern, masks, *options)
 
 
 def sparse_attention_weights(
@@ -79,10 +79,10 @@ def sparse_attention_weights(
     Returns:
       `[..., heads, capacity]` in the order of `pattern.indices`; 0 where masked or padding.
     """
-    args.precision(precision)
     masks = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask}
     arrays = {"query": query, "key": key}
-    return attend(arrays, pattern, masks, is_causal, query_offset, scale, implementation)
+    options = is_causal, query_offset, scale, precision, implementation
+    return attend(arrays, pattern, masks, *options)
 
 
 def attend(
@@ -92,6 +92,7 @@ def attend(
     is_causal: bool,
     query_offset: Any,
     scale: Any,
+    precision: jax.lax.PrecisionLike,
     implementation: Implementation,
     heads_first: bool = False,
 ) -> Array:
@@ -138,7 +139,8 @@ def attend(
         raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
     if not args.on_host(scale):  # through the queries, it also gets its gradient
         arrays["query"], scale = _scaled(arrays["query"], scale), 1.0
-    return _attend(arrays, pattern, masks, query_offset, float(scale), heads_first, implementation)
+    options = float(scale), args.precision(precision), heads_first, implementation
+    return _attend(arrays, pattern, masks, query_offset, *options)
 
 
 def _check_arrays(arrays: dict[str, args.Input]) -> Shape:
@@ -179,13 +181,14 @@ def _scaled(query: Array, scale: Array) -> Array:
     return (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _attend(
     arrays: dict[str, Array],
     pattern: SparsePattern,
     masks: dict[str, Array],
     query_offset: Array | None,
     scale: float,
+    precision: str,
     heads_first: bool,
     implementation: Implementation,
 ) -> Array:
@@ -205,7 +208,8 @@ def _attend(
         return jnp.expand_dims(x, (batch_ndim, batch_ndim + 1))
 
     operands = {name: split_heads(jnp.swapaxes(x, -3, -2), 2) for name, x in arrays.items()}
-    operands |= {name: split_heads(x, 1) for name, x in operands_of(pattern).items()}
+    for name, x in operands_of(pattern).items():
+        operands[name] = split_heads(x, x.ndim - len(pattern.leading_shape))
     for name, x in masks.items():
         x = x.astype(bool)
         operands[name] = split_heads(x, 2) if name == "mask" else for_all_heads(x, 1)
@@ -219,6 +223,7 @@ def _attend(
         inner_ndim=0 if heads_first else 2,
         implementation=implementation,
         scale=scale,
+        precision=precision,
     )
     result = results["out" if "value" in arrays else "weights"]
     result = result.reshape(*result.shape[:batch_ndim], heads, *result.shape[batch_ndim + 2 :])

@@ -338,7 +338,7 @@ def _attend(
         moved = {name: arrays[name].swapaxes(1, 2) for name in names}
         masks = {"key_mask": key_mask, "mask": mask}
         return attention.attend(
-            moved, pattern, masks, False, None, None, implementation, heads_first=True
+            moved, pattern, masks, False, None, None, "highest", implementation, heads_first=True
         )
 
     out = attend("query", "key", "value").swapaxes(1, 2).reshape(out_shape)

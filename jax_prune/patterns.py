@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune import _pairs
 from jax_prune._ops.plan_pattern import plan_pattern_op
+from jax_prune._ops.plan_tiles import plan_tiles_op
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +41,12 @@ class SparsePattern:
     _column_indptr: Array
     _column_indices: Array
     _invalid_rows: Array
+    _tile_ends: Array
+    _tile_indices: Array
+    _tile_bitmaps: Array
+    _column_tile_ends: Array
+    _column_tile_indices: Array
+    _column_tile_bitmaps: Array
 
     @classmethod
     def from_csr(
@@ -153,7 +160,7 @@ class SparsePattern:
         args.check_ndim("global_tokens", chosen, "tokens")
         _check_tokens("global_tokens", chosen, True, length)
         _check_capacity(length * (max(left + right + 1, 0) + 2 * chosen.shape[0]))
-        return _trimmed(_plan(_pairs.of_window, (chosen,), (length, left, right), length)[0])
+        return _plan_trimmed(_pairs.of_window, (chosen,), (length, left, right), length)
 
     def __or__(self, other: "SparsePattern") -> "SparsePattern":
         """The pairs of both. Under a trace, the capacities add."""
@@ -172,7 +179,7 @@ class SparsePattern:
         args.broadcast_shapes(left=self.leading_shape, right=other.leading_shape)
         _check_capacity(self.indices.shape[-1] + other.indices.shape[-1])
         both = tuple((p.indptr, p.indices, p._invalid_rows) for p in (self, other))
-        return _trimmed(_plan(_pairs.of_union, both, (), self.shape[1])[0])
+        return _plan_trimmed(_pairs.of_union, both, (), self.shape[1])
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
@@ -188,7 +195,8 @@ class SparsePattern:
         shape = tuple(count // max(known, 1) if size == -1 else size for size in leading_axes)
         if math.prod(shape) != count:
             raise ValueError(f"cannot reshape leading axes {self.leading_shape} to {leading_axes}")
-        return jax.tree.map(lambda leaf: leaf.reshape(*shape, leaf.shape[-1]), self)
+        ndim = len(self.leading_shape)
+        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[ndim:]), self)
 
     def __repr__(self) -> str:
         if not isinstance(self.indptr, Array | np.ndarray):  # JAX puts anything into a pytree
@@ -260,16 +268,6 @@ def _check_capacity(capacity: int) -> None:
         raise ValueError(f"a pattern holds at most 2**31 - 1 pairs, and this one lists {capacity}")
 
 
-def _trimmed(pattern: SparsePattern) -> SparsePattern:
-    """Without the padding that all its matrices have, if that is known."""
-    if args.is_traced(pattern):
-        return pattern
-    capacity = int(np.asarray(pattern.indptr)[..., -1].max(initial=0))
-    with jax.ensure_compile_time_eval():
-        indices, by_column = (x[..., :capacity] for x in (pattern.indices, pattern._column_indices))
-    return dataclasses.replace(pattern, indices=indices, _column_indices=by_column)
-
-
 def operands_of(pattern: SparsePattern) -> dict[str, Array]:
     """The pattern's arrays under the names that the attention primitives give them."""
     fields = (field.name for field in dataclasses.fields(pattern) if field.name != "shape")
@@ -290,12 +288,23 @@ def check_pointers(name: str, indptr: np.ndarray, capacity: int) -> None:
     args.check_range(name, indptr, 0, capacity, ", the number of entries")
 
 
-def pattern_of_pairs(pairs: _pairs.Pairs, keys: int) -> tuple[SparsePattern, Array]:
-    """The pattern that holds these pairs, and where each of its entries stood among them."""
+def pattern_of_pairs(
+    pairs: _pairs.Pairs, keys: int, segments: int = 1
+) -> tuple[SparsePattern, Array]:
+    """The pattern that holds these pairs, and where each of its entries stood among them.
+
+    Kernels keep the `segments` blocks of a block-diagonal pattern apart, and so NaN in them.
+    """
     ndim = max(x.ndim for x in pairs if x is not None)
     operands = {n: args.with_ndim(x, ndim) for n, x in pairs._asdict().items() if x is not None}
     plan = plan_pattern_op(operands, batch_ndim=ndim - 1, keys=keys)
     queries = pairs.invalid_rows.shape[-1]
+
+    def tiles(prefix: str, rows: Array, columns: Array, shape: tuple[int, int]) -> dict[str, Array]:
+        operands = {"rows": rows, "columns": columns}
+        found = plan_tiles_op(operands, batch_ndim=ndim - 1, shape=shape, segments=segments)
+        return {prefix + name: x for name, x in found.items()}
+
     pattern = SparsePattern(
         (queries, keys),
         plan["indptr"],
@@ -303,6 +312,8 @@ def pattern_of_pairs(pairs: _pairs.Pairs, keys: int) -> tuple[SparsePattern, Arr
         plan["column_indptr"],
         plan["column_indices"],
         jnp.broadcast_to(pairs.invalid_rows, (*plan["indptr"].shape[:-1], queries)),
+        **tiles("_tile_", plan["rows"], plan["indices"], (queries, keys)),
+        **tiles("_column_tile_", plan["indices"], plan["rows"], (keys, queries)),
     )
     return pattern, plan["origins"]
 
@@ -335,3 +346,25 @@ def _plan_compiled(
     keys: int,
 ) -> tuple[SparsePattern, Array]:
     return pattern_of_pairs(list_pairs(*arrays, *sizes), keys)
+
+
+def _plan_trimmed(
+    list_pairs: Callable[..., _pairs.Pairs],
+    arrays: tuple[Any, ...],
+    sizes: tuple[Any, ...],
+    keys: int,
+) -> SparsePattern:
+    """`_plan` without the padding that all matrices have, if that is known."""
+    if args.is_traced(arrays):
+        return _plan(list_pairs, arrays, sizes, keys)[0]
+    with jax.ensure_compile_time_eval():
+        indptr, indices, invalid_rows = _csr_compiled(arrays, list_pairs, sizes, keys)
+        indices = indices[..., : int(np.asarray(indptr)[..., -1].max(initial=0))]
+    return _plan(_pairs.of_union, ((indptr, indices, invalid_rows),), (), keys)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _csr_compiled(*arguments: Any) -> tuple[Array, Array, Array]:
+    """XLA drops the rest of the plan."""
+    pattern = _plan_compiled(*arguments)[0]
+    return pattern.indptr, pattern.indices, pattern._invalid_rows

@@ -99,6 +99,13 @@ struct Groups {
   int64_t count = 1, members = 1;
   BatchMap first, member_offset;
 
+  // Each example on its own.
+  static Groups singles(int64_t examples) {
+    Groups groups{examples};
+    groups.first.add_axis(examples, 1);
+    return groups;
+  }
+
   HOST_DEVICE int64_t example(int64_t group, int64_t member) const {
     return first(group) + member_offset(member);
   }

@@ -5,6 +5,7 @@
 #include "cuda/rows/rows.h"
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
+#include "ffi/attention.h"
 #include "ffi/selection.h"
 
 namespace jax_prune::cuda_handlers {
@@ -19,29 +20,6 @@ cuda::RowCopy read_row_copy(const Call& call) {
   copy.x = call.tensor("x", Element::any(), {kAny, kAny});
   copy.rows = call.tensor("rows", Element::of(copy.x), {kAny, copy.x.size[1]});
   return copy;
-}
-
-cuda::Attention read_attention(const Call& call) {
-  cuda::Attention a{call.examples(), call.interleaved("query"), call.option<double>("scale")};
-  a.query = call.tensor("query", Element::any(), {kAny, kAny});
-  a.key = call.tensor("key", Element::of(a.query), {kAny, a.query.size[1]});
-  const int64_t queries = a.query.size[0], keys = a.key.size[0];
-  a.value = call.optional("value", Element::of(a.query), {keys, kAny});
-  require(std::max(a.query.size[1], a.value.size[1]) <= cuda::kMaxHeadSize, "heads are too large");
-  a.indptr = call.tensor("indptr", Element::int32(), {queries + 1});
-  a.indices = call.tensor("indices", Element::int32(), {kAny});
-  a.invalid_rows = call.tensor("invalid_rows", Element::boolean(), {queries});
-  a.key_mask = call.optional("key_mask", Element::boolean(), {Size::or_one(keys)});
-  a.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
-  a.mask = call.optional("mask", Element::boolean(), {Size::or_one(queries), Size::or_one(keys)});
-  a.query_offset = call.optional("query_offset", Element::int32(), {});
-  return a;
-}
-
-cuda::AttentionResults read_attention_results(const Call& call, const cuda::Attention& a) {
-  require(static_cast<bool>(a.value), "value is missing");
-  return {call.tensor("out", Element::of(a.query), {a.query.size[0], a.value.size[1]}),
-          call.tensor("lse", Element::sum_of(a.query), {a.query.size[0]})};
 }
 
 // `result` names the output or its cotangent.
@@ -97,32 +75,19 @@ void token_scores(const Call& call, cudaStream_t stream) {
 }
 
 void sparse_attention(const Call& call, cudaStream_t stream) {
-  const cuda::Attention a = read_attention(call);
+  const Attention a = read_attention(call);
   cuda::sparse_attention(a, read_attention_results(call, a), stream);
 }
 
 void sparse_attention_weights(const Call& call, cudaStream_t stream) {
-  const cuda::Attention a = read_attention(call);
-  const Tensor weights = call.tensor("weights", Element::of(a.query), {a.indices.size[0]});
-  cuda::sparse_attention_weights(a, weights, stream);
+  const Attention a = read_attention(call);
+  cuda::sparse_attention_weights(a, read_attention_weights(call, a), stream);
 }
 
 void sparse_attention_grad(const Call& call, cudaStream_t stream) {
-  const cuda::Attention a = read_attention(call);
-  const cuda::AttentionResults results = read_attention_results(call, a);
-  const auto shaped_like = [&](const char* name, const Tensor& like) {
-    return call.optional(name, Element::of(like), {like.size[0], like.size[1]});
-  };
-  cuda::AttentionGradients g;
-  g.column_indptr = call.tensor("column_indptr", Element::int32(), {a.key.size[0] + 1});
-  g.column_indices = call.tensor("column_indices", Element::int32(), {kAny});
-  g.d_out = call.tensor("d_out", Element::of(a.query), {a.query.size[0], a.value.size[1]});
-  g.d_query = shaped_like("d_query", a.query);
-  g.d_key = shaped_like("d_key", a.key);
-  g.d_value = shaped_like("d_value", a.value);
-  if (g.d_key || g.d_value) g.key_groups = call.groups(g.d_key ? "d_key" : "d_value");
-  g.scratch = call.scratch();
-  cuda::sparse_attention_grad(a, results, g, stream);
+  const Attention a = read_attention(call);
+  cuda::sparse_attention_grad(a, read_attention_results(call, a), read_attention_gradients(call, a),
+                              stream);
 }
 
 void rank_attention(const Call& call, cudaStream_t stream) {

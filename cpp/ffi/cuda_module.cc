@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
+#include "cuda/attention/sparse_attention.h"
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/cuda_handlers.h"
@@ -54,6 +55,7 @@ NB_MODULE(_jax_prune_cuda, module) {
   module.def("handlers", handlers);
   module.def("device_problem", device_problem);
   module.def("select_scratch_bytes", cuda::select_scratch_bytes);
+  module.def("attention_scratch_bytes", cuda::attention_scratch_bytes);
   module.def("token_scores_scratch_bytes", cuda::token_scores_scratch_bytes);
 }
 

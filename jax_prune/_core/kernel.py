@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +25,9 @@ class Kernel:
     sums: tuple[str, ...] = ()
     # The results that the handler adds to in place, and so returns in float32 or wider.
     accumulates: tuple[str, ...] = ()
+    # (platform, **one example's operands, **options) -> the operands that the handler does not
+    # read. They are left out of the call, so that XLA need not compute them.
+    ignores: Callable[..., Collection[str]] | None = None
     # (**one example's operands, **options) -> further attributes for the handler.
     attributes: Callable[..., dict[str, Any]] | None = None
     # (module, examples, **one example's operands, **options) -> bytes for each example.
@@ -49,8 +51,8 @@ class Kernel:
             return True
         return not self.loses_to_xla(platform, operands, call)
 
-    def _scratch_bytes(self, module: ModuleType, operands: Arrays, call: Call) -> int:
-        examples = math.prod(call.batch_shape(operands))
+    def _scratch_bytes(self, platform: str, batch: Shape, operands: Arrays, call: Call) -> int:
+        module, examples = native.library(platform).module, math.prod(batch)
         if jax.export.is_symbolic_dim(examples):
             examples = 2**20  # plan for many
         arguments = call.examples(operands) | dict(call.options)
@@ -59,7 +61,7 @@ class Kernel:
     def run(
         self,
         name: str,
-        module: ModuleType,
+        platform: str,
         devices: int,
         operands: Arrays,
         results: Shapes,
@@ -67,6 +69,9 @@ class Kernel:
     ) -> Arrays:
         """Traces the custom call that computes `results`."""
         batch = call.batch_shape(operands)
+        if self.ignores:
+            ignored = self.ignores(platform, **call.examples(operands), **dict(call.options))
+            operands = {name: x for name, x in operands.items() if name not in ignored}
         if _is_symbolic(*operands.values(), *results.values()):
             devices = 1
 
@@ -84,7 +89,7 @@ class Kernel:
             )
             for n, x in results.items()
         }
-        if size := self._scratch_bytes(module, operands, call):
+        if size := self._scratch_bytes(platform, batch, operands, call):
             buffers["scratch"] = jax.core.ShapedArray((*batch, size), np.uint8)
         arguments = [
             jnp.broadcast_to(x, shared(shared_axes(x.shape, batch)) + x.shape[call.batch_ndim :])

@@ -122,10 +122,9 @@ class Operation:
             if 0 in call.batch_shape(operands):  # only the gradient of a shared operand is left
                 results = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
             elif self._takes_kernel(platform, operands, call):
-                module = native.library(platform).module
-                assert self.kernel and module
+                assert self.kernel
                 devices = sharding.partitioned_devices(ctx)
-                results = self.kernel.run(self.name, module, devices, operands, shapes, call)
+                results = self.kernel.run(self.name, platform, devices, operands, shapes, call)
             else:
                 results = self.portable(operands, call)
             return [results[name] for name in shapes]

@@ -20,9 +20,11 @@ def rows_of_entries(indptr: Array, capacity: int) -> Array:
     return jnp.cumsum(ends, dtype=np.int32)
 
 
-def _pointers(sorted_ids: Array, count: int) -> Array:
-    ids = jnp.arange(count + 1, dtype=np.int32)
-    return jnp.searchsorted(sorted_ids, ids, method="scan_unrolled").astype(np.int32)
+def pointers(sorted_ids: Array, count: int) -> Array:
+    """Where each of the ids `0..count` begins. None is greater."""
+    is_last = sorted_ids != jnp.append(sorted_ids, np.int32(count))[1:]
+    ends = jnp.zeros(count + 1, np.int32).at[jnp.where(is_last, sorted_ids, count) + 1]
+    return lax.cummax(ends.set(jnp.arange(1, len(sorted_ids) + 1, dtype=np.int32), mode="drop"))
 
 
 def _portable_csr_rows(*, indptr: Array, capacity: int) -> Arrays:
@@ -82,9 +84,10 @@ def _portable_plan(
     # Under jit, XLA drops this sort unless a gradient needs it.
     by_column, column_indices = lax.sort_key_val(columns, rows)
     return {
-        "indptr": _pointers(rows, queries),
+        "indptr": pointers(rows, queries),
+        "rows": rows,
         "indices": columns,
-        "column_indptr": _pointers(by_column, keys),
+        "column_indptr": pointers(by_column, keys),
         "column_indices": column_indices,
         "origins": origins,
     }
@@ -95,6 +98,7 @@ def _plan_shapes(
 ) -> Shapes:
     return {
         "indptr": ShapeDtypeStruct((invalid_rows.shape[0] + 1,), np.int32),
+        "rows": rows,
         "indices": rows,
         "column_indptr": ShapeDtypeStruct((keys + 1,), np.int32),
         "column_indices": rows,

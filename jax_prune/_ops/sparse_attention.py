@@ -1,5 +1,7 @@
 """Attention of one head over the pairs of a CSR pattern, and its probabilities."""
 
+import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,7 @@ from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
 from jax_prune._ops.plan_pattern import rows_of_entries
+from jax_prune._ops.plan_tiles import most_tiles
 
 # The portable form gathers this many pairs for each token at a time, whatever the pattern.
 _PAIRS_PER_TOKEN = 4
@@ -53,7 +56,7 @@ def _softmax(
     scale: float,
     **_: Any,
 ) -> tuple[Array, Array, Array, Array]:
-    """Each pair's row, column and probability, and each row's log-sum-exp.
+    """Each pair's row, column and probability, and each row's log-sum-exp in base 2.
 
     A pair that is padding or masked has the row and column just past the last.
     """
@@ -80,7 +83,7 @@ def _softmax(
     weights = jnp.where(allowed, jnp.exp(logits - peak[rows]), 0)
     total = jnp.zeros_like(peak).at[rows].add(weights)
     total = jnp.where(total == 0, 1, total)
-    return rows, columns, weights / total[rows], (peak + jnp.log(total))[:queries]
+    return rows, columns, weights / total[rows], (peak + jnp.log(total))[:queries] / math.log(2)
 
 
 def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -> Arrays:
@@ -104,9 +107,42 @@ def _shapes(*, query: ShapeDtypeStruct, value: ShapeDtypeStruct, **_: Any) -> Sh
     }
 
 
-def _gradient_scratch(_module: ModuleType, _heads: int, *, lse: ShapeDtypeStruct, **_: Any) -> int:
-    """One sum for each query."""
-    return lse.size * lse.dtype.itemsize
+_TILES = ("tile_ends", "tile_indices", "tile_bitmaps")
+_COLUMNS = tuple(f"column_{name}" for name in ("indptr", "indices", *_TILES))
+
+
+def _unused_tiles(
+    platform: str, *, query: ShapeDtypeStruct, precision: str, **_: Any
+) -> tuple[str, ...]:
+    """Tensor cores take no more than TF32."""
+    too_wide = query.dtype.itemsize >= (4 if precision == "HIGHEST" else 8)
+    return (*_TILES, *_COLUMNS[2:]) if platform == "cuda" and too_wide else ()
+
+
+def _has_room_for_all_tiles(**operands: Any) -> dict[str, bool]:
+    return {
+        prefix + "all_tiled": operands[prefix + "tile_indices"].shape[0]
+        >= most_tiles(
+            operands[prefix + "tile_ends"].size, operands[other].shape[0], operands["indices"].size
+        )
+        for prefix, other in (("", "key"), ("column_", "query"))
+        if prefix + "tile_ends" in operands
+    }
+
+
+def _scratch(
+    is_gradient: bool,
+    module: ModuleType,
+    heads: int,
+    *,
+    query: ShapeDtypeStruct,
+    value: ShapeDtypeStruct,
+    tile_indices: ShapeDtypeStruct | None = None,
+    **_: Any,
+) -> int:
+    tiles = 0 if tile_indices is None else tile_indices.shape[0]
+    sizes = query.shape[0], value.shape[0], max(query.shape[1], value.shape[1]), tiles
+    return module.attention_scratch_bytes(heads, *sizes, is_gradient)
 
 
 _INTERLEAVED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
@@ -117,8 +153,19 @@ sparse_attention_op = define(
     "sparse_attention",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(_INTERLEAVED),
-    gradient_kernel=Kernel(_INTERLEAVED, sums=("d_key", "d_value"), scratch=_gradient_scratch),
+    kernel=Kernel(
+        _INTERLEAVED,
+        ignores=lambda platform, **rest: _COLUMNS + _unused_tiles(platform, **rest),
+        attributes=_has_room_for_all_tiles,
+        scratch=functools.partial(_scratch, False),
+    ),
+    gradient_kernel=Kernel(
+        _INTERLEAVED,
+        sums=("d_key", "d_value"),
+        ignores=_unused_tiles,
+        attributes=_has_room_for_all_tiles,
+        scratch=functools.partial(_scratch, True),
+    ),
     saved=("out", "lse"),
     private=("lse",),
 )
@@ -129,5 +176,5 @@ sparse_attention_weights_op = define(
     portable=lambda **arguments: {
         "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
     },
-    kernel=Kernel(_INTERLEAVED),
+    kernel=Kernel(_INTERLEAVED, ignores=lambda *_, **__: _COLUMNS + _TILES),
 )

@@ -8,7 +8,7 @@ namespace {
 // For each query, the weighted mean of its weights' gradients, which the softmax subtracts.
 template <class T>
 __device__ Sum<T>* means_of(const Attention& a, const AttentionGradients& g, int64_t example) {
-  return reinterpret_cast<Sum<T>*>(g.scratch.data) + example * a.query.size[0];
+  return reinterpret_cast<Sum<T>*>(a.scratch.data) + example * a.query.size[0];
 }
 
 template <class S>
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
 #pragma unroll
           for (int i = 0; i < kPairsInFlight<T>; ++i) {
             const Sum<T> d_logit =
-                exp(logits[i] - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
+                exp2(logits[i] - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
             add_scaled(sums.d_query, keys[i] < 0 ? 0 : d_logit, pairs[i].key);
           }
         });
@@ -78,7 +78,7 @@ __device__ void walk_column(const Attention& a, const AttentionResults& results,
   const Tokens<T> queries(a.query, example, group), d_outs(g.d_out, example, group);
   const Sum<T>* lses = results.lse.example<Sum<T>>(example);
   const Sum<T>* means = means_of<T>(a, g, example);
-  PatternRow column(g.column_indptr, g.column_indices, example, group.token);
+  PatternRow column(g.columns, example, group.token);
   if (!masks.has_key(group.token)) column.end = column.begin;
 
   column.for_each_batch<N>(
@@ -93,8 +93,8 @@ __device__ void walk_column(const Attention& a, const AttentionResults& results,
         for (int i = 0; i < N; ++i) {
           // Rounded exactly as in the forward pass, or a huge logit would miss its log-sum-exp.
           const auto query =
-              scaled(seen[i].query.template as<Sum<T>>(), static_cast<Sum<T>>(a.scale));
-          const Sum<T> weight = exp(group.dot(query, key) - seen[i].lse);
+              scaled(seen[i].query.template as<Sum<T>>(), static_cast<Sum<T>>(a.scale * kLog2E));
+          const Sum<T> weight = exp2(group.dot(query, key) - seen[i].lse);
           const Sum<T> d_logit = weight * (group.dot(value, seen[i].d_out) - seen[i].mean);
           add_scaled(sums.d_key, tokens[i] < 0 ? 0 : d_logit, query);
           add_scaled(sums.d_value, tokens[i] < 0 ? 0 : weight, seen[i].d_out);
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
                           const __grid_constant__ AttentionGradients g, RowGrid grid) {
   const auto length = [&](const RowGroup& group) {
     const int64_t first = g.key_groups.first(group.example);
-    return PatternRow(g.column_indptr, g.column_indices, first, group.token).length();
+    return PatternRow(g.columns, first, group.token).size();
   };
   const auto walk = [&](const RowGroup& group) {
     KeyGradients<Sum<T>> sums = {};
@@ -121,13 +121,19 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
   };
   const auto finish = [&](const RowGroup& group, const KeyGradients<Sum<T>>& sums) {
     const int64_t first = g.key_groups.first(group.example);
-    if (g.d_key) Tokens<T>(g.d_key, first, group).store(group.token, sums.d_key);
+    if (g.d_key)
+      Tokens<T>(g.d_key, first, group)
+          .store(group.token, scaled(sums.d_key, static_cast<Sum<T>>(1 / kLog2E)));
     if (g.d_value) Tokens<T>(g.d_value, first, group).store(group.token, sums.d_value);
   };
   walk_rows(grid, length, walk, finish);
 }
 
 }  // namespace
+
+int64_t attention_scratch_bytes(int64_t, int64_t queries, int64_t, int, int64_t, bool is_gradient) {
+  return is_gradient * queries * 8;
+}
 
 void sparse_attention_grad(const Attention& a, const AttentionResults& results,
                            const AttentionGradients& g, cudaStream_t stream) {
@@ -138,7 +144,7 @@ void sparse_attention_grad(const Attention& a, const AttentionResults& results,
   const RowGrid columns(a, g.key_groups.count, a.key.size[0], key_heads);
   visit_float(a.query.dtype, [&](auto element) {
     using T = decltype(element);
-    require(g.scratch.bytes >= a.examples * a.query.size[0] * int64_t{sizeof(Sum<T>)},
+    require(a.scratch.bytes >= a.examples * a.query.size[0] * int64_t{sizeof(Sum<T>)},
             "scratch is too small");
     launch(differentiate_rows<T>, rows.grid(), stream, a, results, g, rows);
     if (!g.d_key && !g.d_value) return;

@@ -24,7 +24,7 @@ struct RunningSoftmax {
     raise_peak(new_peak);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const S weight = exp(logits[i] - peak);  // NaN for a NaN logit, and it stays in `total`
+      const S weight = exp2(logits[i] - peak);  // NaN for a NaN logit, and it stays in `total`
       total += weight;
       add_scaled(out, weight, pairs[i].value);
     }
@@ -32,7 +32,7 @@ struct RunningSoftmax {
 
   __device__ void merge(const RunningSoftmax& other) {
     raise_peak(fmax(peak, other.peak));
-    const S factor = exp(other.peak - peak);
+    const S factor = exp2(other.peak - peak);
     total += factor * other.total;
     add_scaled(out, factor, other.out);
   }
@@ -41,7 +41,7 @@ struct RunningSoftmax {
   __device__ S divisor() const { return total == 0 ? 1 : total; }
 
   __device__ void raise_peak(S new_peak) {
-    const S shrink = exp(peak - new_peak);
+    const S shrink = exp2(peak - new_peak);
     peak = new_peak;
     total *= shrink;
     out = scaled(out, shrink);
@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     const Sum<T> factor = is_invalid ? NAN : 1 / softmax.divisor();
     Tokens<T>(results.out, group.example, group).store(group.token, scaled(softmax.out, factor));
     if (group.member != 0) return;
-    results.lse.example<Sum<T>>(group.example)[group.token] = softmax.peak + log(softmax.divisor());
+    results.lse.example<Sum<T>>(group.example)[group.token] =
+        softmax.peak + log2(softmax.divisor());
   };
   walk_rows(
       grid, [&](const RowGroup& group) { return row_length(a, group); },
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kRowThreads)
 #pragma unroll
     for (int i = 0; i < kPairsInFlight<T>; ++i) {
       if (keys[i] < 0 || group.member != 0 || !group.exists) continue;
-      own[first + i] = static_cast<T>(exp(logits[i] - softmax.peak) / softmax.divisor());
+      own[first + i] = static_cast<T>(exp2(logits[i] - softmax.peak) / softmax.divisor());
     }
   });
 }

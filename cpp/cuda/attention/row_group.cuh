@@ -152,51 +152,13 @@ class Tokens {
   bool is_aligned_;
 };
 
-// The masks of one head. Padded tokens are never loaded, so NaN in them reaches nothing.
-class Masks {
- public:
-  __device__ Masks(const Attention& a, int64_t example)
-      : a_(a),
-        key_mask_(a.key_mask ? a.key_mask.example<bool>(example) : nullptr),
-        query_mask_(a.query_mask ? a.query_mask.example<bool>(example) : nullptr),
-        mask_(a.mask ? a.mask.example<bool>(example) : nullptr),
-        reach_(a.query_offset ? *a.query_offset.example<int32_t>(example) : INT32_MAX) {}
-
-  // These also refuse a token that does not exist.
-  __device__ bool has_query(uint32_t query) const {
-    return query < a_.query.size[0] &&
-           (!query_mask_ || query_mask_[query * a_.query_mask.stride[0]]);
-  }
-
-  __device__ bool has_key(uint32_t key) const {
-    return key < a_.key.size[0] && (!key_mask_ || key_mask_[key * a_.key_mask.stride[0]]);
-  }
-
-  __device__ bool has_pair(int32_t query, int32_t key) const {
-    return key - query <= reach_ &&
-           (!mask_ || mask_[query * a_.mask.stride[0] + key * a_.mask.stride[1]]);
-  }
-
- private:
-  const Attention& a_;
-  const bool *key_mask_, *query_mask_, *mask_;
-  int32_t reach_;
-};
-
-// One row of a CSR matrix. It stays inside its buffer whatever the pointers hold.
-struct PatternRow {
+// One row of a CSR matrix.
+struct PatternRow : Span {
   const int32_t* indices;
-  uint32_t begin, end;
 
-  __device__ PatternRow(const Tensor& indptr, const Tensor& all_indices, int64_t example,
-                        int64_t row)
-      : indices(all_indices.example<int32_t>(example)) {
-    const uint32_t* pointers = indptr.example<uint32_t>(example) + row;
-    end = min(pointers[1], static_cast<uint32_t>(all_indices.size[0]));
-    begin = min(pointers[0], end);
-  }
-
-  __device__ uint32_t length() const { return end - begin; }
+  __device__ PatternRow(const Pattern& pattern, int64_t example, uint32_t row)
+      : Span(pattern.entries_of(example, {row, row + 1})),
+        indices(pattern.indices.example<int32_t>(example)) {}
 
   // Calls `use(first entry, tokens, loaded)` for N entries at a time, with each token's
   // `load(token)`. A token that is not there, or that `allows` refuses, is -1.
@@ -238,13 +200,13 @@ class QueryRow {
   __device__ QueryRow(const Attention& a, const RowGroup& group)
       : group_(group),
         masks_(a, group.example),
-        row_(a.indptr, a.indices, group.example, group.token),
+        row_(a.rows, group.example, group.token),
         keys_(a.key, group.example, group),
         values_(a.value, group.example, group),
         has_values_(static_cast<bool>(a.value)) {
     if (!masks_.has_query(group.token)) row_.end = row_.begin;
     const auto query = Tokens<T>(a.query, group.example, group).widened(group.token);
-    query_ = scaled(query, static_cast<Sum<T>>(a.scale));
+    query_ = scaled(query, static_cast<Sum<T>>(a.scale * kLog2E));
   }
 
   // Calls `use(first entry, keys, logits, pairs)` for N entries at a time. Where the masks refuse
@@ -276,7 +238,7 @@ class QueryRow {
 };
 
 __device__ inline uint32_t row_length(const Attention& a, const RowGroup& group) {
-  return PatternRow(a.indptr, a.indices, group.example, group.token).length();
+  return PatternRow(a.rows, group.example, group.token).size();
 }
 
 }  // namespace jax_prune::cuda

@@ -2,35 +2,13 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/tensor.h"
+#include "common/attention.h"
 
 namespace jax_prune::cuda {
 
-constexpr int kMaxHeadSize = 256;
-
-// An example is one query head.
-struct Attention {
-  int64_t examples;
-  int64_t interleaved;  // so many examples have their rows side by side in memory
-  double scale;
-  Tensor query, key, value;  // [tokens, dim]; no value is needed for the weights
-  Tensor indptr, indices, invalid_rows;
-  // Optional. The offset is present in causal attention.
-  Tensor key_mask, query_mask, mask, query_offset;
-};
-
-// The output, and each query's log-sum-exp.
-struct AttentionResults {
-  Tensor out, lse;
-};
-
-struct AttentionGradients {
-  Tensor column_indptr, column_indices;  // the transposed pattern
-  Tensor d_out;
-  Tensor d_query, d_key, d_value;  // each optional
-  Groups key_groups;               // the examples that add to one gradient of keys and values
-  Scratch scratch;                 // one sum for each query
-};
+// For each example. `dim` is the greater head size, and `tiles` the room in the pattern, if any.
+int64_t attention_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int dim,
+                                int64_t tiles, bool is_gradient);
 
 void sparse_attention(const Attention& attention, const AttentionResults& results,
                       cudaStream_t stream);

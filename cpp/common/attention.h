@@ -1,0 +1,144 @@
+// A sparse attention problem, as the kernels of every platform get it.
+#pragma once
+
+#include "common/tensor.h"
+
+namespace jax_prune {
+
+constexpr int kMaxHeadSize = 256;
+constexpr double kLog2E = 1.4426950408889634;
+
+// Rows of a window, and columns of a tile.
+constexpr int kTileSide = 64;
+
+// A tile's bitmap has the layout of a tensor core's sums: the cell in row 16 w + 8 h + g and
+// column 8 j + 2 t + e is bit 4 j + 2 h + e of word 32 t + 8 w + g.
+constexpr int kBitmapWords = kTileSide * kTileSide / 32;
+
+// Consecutive entries of a CSR matrix, or consecutive tiles, or rows.
+struct Span {
+  uint32_t begin, end;
+
+  HOST_DEVICE uint32_t size() const { return end - begin; }
+
+  // Whatever a pattern's arrays hold, spans stay inside their buffer.
+  HOST_DEVICE static Span within(uint32_t begin, uint32_t end, uint32_t limit) {
+    end = end < limit ? end : limit;
+    return {begin < end ? begin : end, end};
+  }
+};
+
+// A pattern or its transpose, as compressed rows and as tiles. The rows form segments of equal
+// length, and each segment is cut into windows. A window's tiles hold its distinct columns, in no
+// particular order. An index outside the pattern is padding.
+struct Pattern {
+  Tensor indptr, indices;
+  Tensor tile_ends;     // [segments, windows of one]: the running count of tiles; optional
+  Tensor tile_indices;  // [tiles, kTileSide]
+  Tensor tile_bitmaps;  // [tiles, kBitmapWords]
+  bool all_tiled;       // otherwise a window may have pairs but no tiles
+
+  HOST_DEVICE uint32_t windows() const { return tile_ends.size[0] * tile_ends.size[1]; }
+
+  HOST_DEVICE Span rows_of(uint32_t window) const {
+    const uint32_t per_segment = tile_ends.size[1], length = segment_length();
+    const uint32_t segment = window / per_segment;
+    const uint32_t first = segment * length + window % per_segment * kTileSide;
+    return Span::within(first, first + kTileSide, (segment + 1) * length);
+  }
+
+  HOST_DEVICE uint32_t window_of(uint32_t row) const {
+    const uint32_t length = segment_length();
+    return row / length * tile_ends.size[1] + row % length / kTileSide;
+  }
+
+  HOST_DEVICE Span entries_of(int64_t example, Span rows) const {
+    const uint32_t* pointers = indptr.example<uint32_t>(example);
+    return Span::within(pointers[rows.begin], pointers[rows.end], indices.size[0]);
+  }
+
+  HOST_DEVICE Span tiles_of(int64_t example, uint32_t window) const {
+    const uint32_t* ends = tile_ends.example<uint32_t>(example);
+    return Span::within(window ? ends[window - 1] : 0, ends[window], tile_indices.size[0]);
+  }
+
+  // Whether a window of the examples in `group` is better walked by tiles than by rows, if one
+  // tile costs as much as `tile_cost` single pairs.
+  HOST_DEVICE bool takes_tiles(const Groups& groups, int64_t group, uint32_t window,
+                               int tile_cost) const {
+    int64_t gain = 0;
+    NO_UNROLL for (int64_t member = 0; member < groups.members; ++member) {
+      const int64_t example = groups.example(group, member);
+      const int64_t tiles = tiles_of(example, window).size();
+      const int64_t pairs = entries_of(example, rows_of(window)).size();
+      if (pairs && !tiles) return false;
+      gain += pairs - tiles * tile_cost;
+    }
+    return gain >= 0;
+  }
+
+ private:
+  HOST_DEVICE uint32_t segment_length() const {
+    return static_cast<uint32_t>(indptr.size[0] - 1) / static_cast<uint32_t>(tile_ends.size[0]);
+  }
+};
+
+// An example is one query head.
+struct Attention {
+  int64_t examples;
+  int64_t interleaved;  // so many examples have their rows side by side in memory
+  double scale;
+  Tensor query, key, value;  // [tokens, dim]; no value is needed for the weights
+  Pattern rows;
+  Tensor invalid_rows;
+  // Optional. The offset is present in causal attention.
+  Tensor key_mask, query_mask, mask, query_offset;
+  Scratch scratch;
+};
+
+// The output, and each query's log-sum-exp in base 2: log2 of the sum of exp(logit).
+struct AttentionResults {
+  Tensor out, lse;
+};
+
+struct AttentionGradients {
+  Pattern columns;
+  Tensor d_out;
+  Tensor d_query, d_key, d_value;  // each optional
+  Groups key_groups;               // the examples that add to one gradient of keys and values
+};
+
+// The masks of one head. Padded tokens are never loaded, so NaN in them reaches nothing.
+class Masks {
+ public:
+  HOST_DEVICE Masks(const Attention& a, int64_t example)
+      : a_(a),
+        key_mask_(a.key_mask ? a.key_mask.example<bool>(example) : nullptr),
+        query_mask_(a.query_mask ? a.query_mask.example<bool>(example) : nullptr),
+        mask_(a.mask ? a.mask.example<bool>(example) : nullptr),
+        reach_(a.query_offset ? *a.query_offset.example<int32_t>(example) : INT32_MAX) {}
+
+  // These also refuse a token that does not exist.
+  HOST_DEVICE bool has_query(uint32_t query) const {
+    return query < a_.query.size[0] &&
+           (!query_mask_ || query_mask_[query * a_.query_mask.stride[0]]);
+  }
+
+  HOST_DEVICE bool has_key(uint32_t key) const {
+    return key < a_.key.size[0] && (!key_mask_ || key_mask_[key * a_.key_mask.stride[0]]);
+  }
+
+  HOST_DEVICE bool reaches(int32_t query, int32_t key) const { return key - query <= reach_; }
+
+  HOST_DEVICE bool has_pair(int32_t query, int32_t key) const {
+    return reaches(query, key) &&
+           (!mask_ || mask_[query * a_.mask.stride[0] + key * a_.mask.stride[1]]);
+  }
+
+ private:
+  const Attention& a_;
+  const bool *key_mask_, *query_mask_, *mask_;
+  int32_t reach_;
+};
+
+}  // namespace jax_prune
