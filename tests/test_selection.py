@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import subprocess
 import sys
 
@@ -95,6 +96,38 @@ def test_every_k(rng, length, k, dtype, implementation):
     check_top_k(x, k, implementation=implementation)
     where = rng.random(x.shape) < rng.random((len(x), 1)) ** 2
     check_top_k(x, k, largest=False, where=where, order="index", implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("order", ["value", "index"])
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype"),
+    [
+        ((77, 30001, 1), 30001, np.int8),
+        ((2, 70001, 11), 61003, np.float16),
+        ((22, 20000, 3), 13825, np.float64),
+        ((1, 1_300_003, 1), 1_200_001, np.float32),
+    ],
+)
+def test_more_winners_than_scratch_holds(rng, shape, k, dtype, order, implementation):
+    outer, length, inner = shape
+    x = np.resize(hard_rows(rng, length, dtype), (outer, inner, length)).swapaxes(1, 2)
+    where = rng.random(shape) < np.linspace(0.9, 0, outer * inner).reshape(outer, 1, inner)
+    check_top_k(x, k, 1, order=order, implementation=implementation)
+    check_top_k(x, k, 1, largest=False, where=where, order=order, implementation=implementation)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are built on Linux")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize("shape", [(1, 2**31 - 1), (1, 2**26), (256, 600_000), (8192, 9000)])
+@pytest.mark.parametrize("share", [0.05, 0.3, 1])
+def test_many_winners_take_a_quarter_of_the_input_as_scratch(shape, dtype, share):
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    k = max(int(share * shape[1]), 8193)
+    traced = jax.jit(lambda x: jp.top_k(x, k, implementation="native")).trace(x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    (scratch,) = re.findall(rf"tensor<{shape[0]}x(\d+)xui8>\)", text)
+    assert int(scratch) <= shape[1] * x.dtype.itemsize / 4
 
 
 @every

@@ -92,11 +92,12 @@ def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> b
 
 def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
     """XLA's radix sort, which takes only single rows, beats merging a large share of one."""
-    k, x = dict(call.options)["k"], operands["x"]
+    options = dict(call.options)
+    k, x = options["k"], operands["x"]
     is_single = math.prod(call.batch_shape(operands)) == 1 and "where" not in operands
     # On an H100, a merged winner costs as much as sorting 36 bytes, and our launches as 4 MiB.
     is_costly = k > 8192 and 36 * k + 2**22 > x.size * x.dtype.itemsize
-    return platform == "cuda" and is_single and is_costly
+    return platform == "cuda" and is_single and is_costly and not options["by_index"]
 
 
 _INTERLEAVED = ("x", "where", "values", "indices")

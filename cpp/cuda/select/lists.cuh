@@ -22,15 +22,30 @@ struct List {
 
   __device__ List(const SiftPlan& plan, int level, int64_t row)
       : capacity(plan.lists[level].capacity) {
-    char* start = plan.scratch + row * plan.row_bytes + plan.lists[level].offset;
-    header = reinterpret_cast<Header*>(start);
-    indices = reinterpret_cast<uint32_t*>(start + ListPlan::kHeaderBytes);
-    keys = reinterpret_cast<Bits*>(indices + capacity);
+    char* start = plan.scratch + row * plan.row_bytes;
+    header = reinterpret_cast<Header*>(start + plan.lists[level].offset);
+    indices = reinterpret_cast<uint32_t*>(start + plan.lists[level].indices_offset());
+    keys = reinterpret_cast<Bits*>(start + plan.lists[level].keys_offset());
+  }
+};
+
+// One row's part of `EntryArrays`.
+template <class Bits>
+struct Entries {
+  Bits* keys;
+  uint32_t* indices;
+
+  __device__ static Entries of_row(const EntryArrays& arrays, int64_t row) {
+    return {arrays.keys.example<Bits>(row), arrays.indices.example<uint32_t>(row)};
   }
 
-  // An entry that does not fit is dropped. The count then shows that the list is unsound.
+  __device__ Entries operator+(uint32_t places) const { return {keys + places, indices + places}; }
+
+  __device__ Entry<KeyOf<Bits>> operator[](uint32_t place) const {
+    return {indices[place], keys[place]};
+  }
+
   __device__ void set(uint32_t place, Entry<KeyOf<Bits>> entry) const {
-    if (place >= capacity) return;
     keys[place] = entry.key;
     indices[place] = entry.index;
   }

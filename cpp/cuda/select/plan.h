@@ -19,9 +19,15 @@ struct ListPlan {
   int32_t samples = 0;   // that choose its bracket
   int32_t expected = 0;  // entries, on average
 
-  HOST_DEVICE int64_t end(int itemsize) const {
-    return offset + kHeaderBytes + int64_t{capacity} * (sizeof(uint32_t) + itemsize);
-  }
+  HOST_DEVICE int64_t indices_offset() const { return offset + kHeaderBytes; }
+  HOST_DEVICE int64_t keys_offset() const { return indices_offset() + capacity * sizeof(uint32_t); }
+  int64_t end(int itemsize) const { return keys_offset() + int64_t{capacity} * itemsize; }
+};
+
+// Room for `capacity` adjacent entries in each row.
+struct EntryArrays {
+  Tensor keys, indices;
+  int32_t capacity;
 };
 
 // A long row is sifted into ever shorter lists of candidates before one block finishes it.
@@ -32,6 +38,19 @@ struct SiftPlan {
   int64_t row_bytes = 0;
   int levels = 0;
   ListPlan lists[kMaxLevels];
+
+  // The elements at `offset` in each row's scratch space.
+  Tensor tensor_at(int64_t offset, DType dtype, int itemsize) const {
+    Tensor tensor{scratch + offset, dtype, itemsize};
+    tensor.batch.axes[0].stride = row_bytes / itemsize;
+    return tensor;
+  }
+
+  EntryArrays arrays(int level, int itemsize) const {
+    const ListPlan& list = lists[level];
+    return {tensor_at(list.keys_offset(), DType::kUnsigned, itemsize),
+            tensor_at(list.indices_offset(), DType::kUnsigned, sizeof(uint32_t)), list.capacity};
+  }
 };
 
 // The longest row whose winners counting can list by index.
@@ -67,11 +86,26 @@ void select_by_screening(const Selection& selection, const SiftPlan& plan, cudaS
 
 void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 
-// Fills the one list of `plan` with the entries inside the bracket that its header holds.
-void fill_list(const Selection& selection, const SiftPlan& plan, int level, cudaStream_t stream);
+// Lists the entries inside the bracket that the header of list `level` holds, and counts them
+// there.
+void fill_list(const Selection& selection, const SiftPlan& plan, int level, const EntryArrays& to,
+               cudaStream_t stream);
 
-// Top k beyond `max_block_k`. `last_winners` holds each row's index of rank k.
-void select_many(const Selection& selection, const SiftPlan& plan, const Tensor& last_winners,
-                 cudaStream_t stream);
+// The winners of some consecutive ranks, for a top k beyond `max_block_k`.
+struct Band {
+  int32_t first, count;
+  // Each row's index of the last winner before the band, unless `first` is 0, and in the band.
+  Tensor last_before, last;
+};
+
+// Sorts a band into the results. If the list of `plan` is too short for it, as many results again
+// must follow it, and are overwritten.
+void sort_band(const Selection& selection, const SiftPlan& plan, const Band& band,
+               cudaStream_t stream);
+
+// Lists by index the winners up to each row's index in `last_winners`.
+void compact_winners(const Selection& selection, const SiftPlan& plan, const Tensor& last_winners,
+                     cudaStream_t stream);
+int64_t scratch_to_compact(int32_t length);
 
 }  // namespace jax_prune::cuda

@@ -38,9 +38,9 @@ struct Tuning {
   static constexpr int64_t kSmallScratchBytes = 4 << 20;
 };
 
-// With many winners, a row's scratch begins with the value and index of rank k. The space after
-// them serves to find these, and then holds the list of winners.
-constexpr int kLastWinnerBytes = 16;
+// With many winners, a row's scratch begins with a selected value and the indices of the last two
+// selections. The space after them serves to find these, and then to put the winners in order.
+constexpr int kLastWinnerBytes = 16, kLastIndicesOffset = 8;
 
 // What the plan depends on. `k` is 0 if it is not known.
 struct Problem {
@@ -103,23 +103,28 @@ ListPlan list_of_segments(const Problem& problem) {
   return {0, static_cast<int32_t>(round_up(segments, 16)), 0, static_cast<int32_t>(segments)};
 }
 
+// The most scratch that a row may take, after that for its last winners.
+int64_t scratch_budget(const Problem& problem) {
+  const int64_t bytes = std::max(int64_t{problem.length} * problem.itemsize / 4,
+                                 Tuning::kSmallScratchBytes / std::max<int64_t>(problem.rows, 1));
+  return bytes - 2 * kLastWinnerBytes;
+}
+
 int64_t scratch_to_find(const Problem& problem) {
-  const int64_t budget =
-      std::max(int64_t{problem.length} * problem.itemsize / 4 - 2 * kLastWinnerBytes,
-               Tuning::kSmallScratchBytes / std::max<int64_t>(problem.rows, 1));
   const ListPlan segments = list_of_segments(problem);
   // Whether the rows' layout suits screening shows only in the handler.
   return std::max(segments.capacity ? segments.end(problem.itemsize) : 0,
-                  plan_sifting(problem, budget).row_bytes);
+                  plan_sifting(problem, scratch_budget(problem)).row_bytes);
 }
 
 bool has_many_winners(const Problem& problem) {
   return problem.is_top_k && problem.k > max_block_k(problem.itemsize);
 }
 
-ListPlan list_of_winners(const Problem& problem) {
-  require(problem.k <= INT32_MAX - 16, "k is too close to 2^31");
-  return {0, round_up(problem.k, 16)};
+// A list for all winners, or for as many as fit into `bytes`.
+ListPlan list_of_winners(const Problem& problem, int64_t bytes) {
+  const int64_t fitting = (bytes - ListPlan::kHeaderBytes) / (4 + problem.itemsize) / 16 * 16;
+  return {0, static_cast<int32_t>(std::min(round_up(int64_t{problem.k}, 16), fitting))};
 }
 
 bool suits_counting(const Selection& selection) {
@@ -158,37 +163,59 @@ void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_
   select_in_blocks(selection, plan, stream);
 }
 
+// Top k beyond `max_block_k`, from selections of single ranks.
+void select_many(const Selection& selection, const Problem& problem, cudaStream_t stream) {
+  const int64_t row_bytes = selection.scratch.bytes;
+  const SiftPlan whole{selection.scratch.data, row_bytes};
+  const Scratch rest{selection.scratch.data + kLastWinnerBytes, row_bytes - kLastWinnerBytes};
+  const SiftPlan plan{rest.data, row_bytes, 1, {list_of_winners(problem, rest.bytes)}};
+  require(rest.bytes >= scratch_to_compact(problem.length) && plan.lists[0].capacity > 0,
+          "scratch is too small");
+
+  Selection one_rank = selection;
+  one_rank.goal = Goal::kRank;
+  one_rank.scratch = rest;
+  one_rank.values = whole.tensor_at(0, selection.x.dtype, problem.itemsize);
+  const auto index_of_rank = [&](int32_t rank, int slot) {
+    one_rank.k = rank;
+    one_rank.indices = whole.tensor_at(kLastIndicesOffset + 4 * slot, DType::kSigned, 4);
+    select_by_length(one_rank, row_bytes, stream);
+    return one_rank.indices;
+  };
+  if (selection.goal == Goal::kTopByIndex) {
+    return compact_winners(selection, plan, index_of_rank(problem.k, 0), stream);
+  }
+
+  // Until the list can hold what is left, half of that is sorted in the room of the other half.
+  Band band{};
+  for (int slot = 0; band.first < problem.k; slot ^= 1) {
+    const int32_t left = problem.k - band.first;
+    band.count = left <= plan.lists[0].capacity ? left : left / 2;
+    band.last_before = band.last;
+    band.last = index_of_rank(band.first + band.count, slot);
+    sort_band(selection, plan, band, stream);
+    band.first += band.count;
+  }
+}
+
 }  // namespace
 
 int64_t select_scratch_bytes(int64_t rows, int32_t length, int itemsize, int32_t k, bool is_top_k) {
   const Problem problem{rows, length, itemsize, k, is_top_k};
   if (!has_many_winners(problem)) return scratch_to_find(problem);
-  return kLastWinnerBytes + std::max(scratch_to_find({rows, length, itemsize, k, false}),
-                                     list_of_winners(problem).end(itemsize));
+  const int64_t bytes = std::max({scratch_to_find({rows, length, itemsize, k, false}),
+                                  list_of_winners(problem, scratch_budget(problem)).end(itemsize),
+                                  scratch_to_compact(length)});
+  return kLastWinnerBytes + bytes;
 }
 
 void select(const Selection& whole, cudaStream_t stream) {
   if (whole.rows == 0 || whole.width() == 0) return;
   Selection selection = whole;
-  const int64_t row_bytes = whole.scratch.bytes / whole.rows;
-  selection.scratch.bytes = row_bytes;
+  selection.scratch.bytes = whole.scratch.bytes / whole.rows;
   const Problem problem{whole.rows, whole.length, whole.x.itemsize, whole.k, whole.is_top_k()};
-  if (!has_many_winners(problem)) return select_by_length(selection, row_bytes, stream);
-
-  const auto in_scratch = [&](const Tensor& like, int offset) {
-    Tensor tensor{whole.scratch.data + offset, like.dtype, like.itemsize};
-    tensor.batch.add_axis(whole.rows, row_bytes / like.itemsize);
-    return tensor;
-  };
-  selection.goal = Goal::kRank;
-  selection.values = in_scratch(whole.values, 0);
-  selection.indices = in_scratch(whole.indices, kLastWinnerBytes / 2);
-  selection.scratch = {whole.scratch.data + kLastWinnerBytes, row_bytes - kLastWinnerBytes};
-  const SiftPlan winners{selection.scratch.data, row_bytes, 1, {list_of_winners(problem)}};
-  require(winners.lists[0].end(problem.itemsize) <= selection.scratch.bytes,
-          "scratch is too small");
-  select_by_length(selection, row_bytes, stream);
-  select_many(whole, winners, selection.indices, stream);
+  if (has_many_winners(problem)) return select_many(selection, problem, stream);
+  select_by_length(selection, selection.scratch.bytes, stream);
 }
 
 }  // namespace jax_prune::cuda

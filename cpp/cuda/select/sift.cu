@@ -100,7 +100,8 @@ constexpr int kStagedEntries = 32 * 1024 / sizeof(Entry<KeyOf<Bits>>);
 template <class Bits, Reads kReads>
 __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor)
     filter(const __grid_constant__ Selection selection, const __grid_constant__ SiftPlan plan,
-           int level, int log_teams, uint32_t groups, uint32_t blocks) {
+           const __grid_constant__ EntryArrays to, int level, int log_teams, uint32_t groups,
+           uint32_t blocks) {
   using Key = KeyOf<Bits>;
   struct Tally {
     uint32_t below, reserved, staged, start;
@@ -127,6 +128,12 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
   if (team.member == 0) tally = {0, 0, ~0u};
   __syncthreads();
 
+  const auto entries = Entries<Bits>::of_row(to, number);
+  // An entry that does not fit is dropped. The count then shows that the list is unsound.
+  const auto put = [&](uint32_t place, Entry<Key> entry) {
+    if (place < to.capacity) entries.set(place, entry);
+  };
+
   uint32_t below = 0;
   const auto sift_tile = [&](const auto& tile) {
     const uint32_t before = mask_before(tile, bracket.low);
@@ -140,11 +147,10 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
     atomicMin(&tally.staged, place);
     uint32_t next = atomicAdd(&list.header->counts, __popc(hits));
 #pragma unroll 4
-    for (; hits; hits &= hits - 1) list.set(next++, row.entry(tile.position(__ffs(hits) - 1)));
+    for (; hits; hits &= hits - 1) put(next++, row.entry(tile.position(__ffs(hits) - 1)));
   };
   if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>>(team, sift_tile);
-  below = team.reduce_in_warp(below, [](uint32_t a, uint32_t b) { return a + b; });
-  if (team.speaks_for_warp()) atomicAdd(&tally.below, below);
+  team.add_up(below, tally.below);
   __syncthreads();
 
   const uint32_t count = min(tally.reserved, tally.staged);
@@ -153,26 +159,26 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
         atomicAdd(&list.header->counts, static_cast<unsigned long long>(tally.below) << 32 | count);
   }
   __syncthreads();
-  for (uint32_t i = team.member; i < count; i += team.size) list.set(tally.start + i, staged[i]);
+  for (uint32_t i = team.member; i < count; i += team.size) put(tally.start + i, staged[i]);
 }
 
 }  // namespace
 
-void fill_list(const Selection& selection, const SiftPlan& plan, int level, cudaStream_t stream) {
+void fill_list(const Selection& selection, const SiftPlan& plan, int level, const EntryArrays& to,
+               cudaStream_t stream) {
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
     const int log_count = level ? 0 : log_teams(selection);
     const int64_t groups = ceil_div(selection.rows, 1 << log_count);
     const int64_t slots = level ? plan.lists[level - 1].expected : row_slots(selection);
     // Enough blocks to stage all hits, rounded up to whole waves of the GPU.
-    const int64_t staging =
-        ceil_div(int64_t{plan.lists[level].capacity} << log_count, kStagedEntries<Bits>);
+    const int64_t staging = ceil_div(int64_t{to.capacity} << log_count, kStagedEntries<Bits>);
     const int64_t wave = multiprocessors() * kFilterBlocksPerMultiprocessor;
     visit_reads(selection, level, [&](auto reads) {
       const int64_t tiles =
           ceil_div(slots, (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
       const int64_t blocks = std::min(round_up(groups * staging, wave) / groups, tiles);
-      launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan,
+      launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan, to,
              level, log_count, static_cast<uint32_t>(groups), static_cast<uint32_t>(blocks));
     });
   });
@@ -193,7 +199,7 @@ void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream)
       const Grid grid{ends << log_blocks, std::min(tiles >> log_blocks, 1024), 0, 1 << log_blocks};
       launch(kernel, grid, stream, selection, plan, level, log_blocks);
     });
-    fill_list(selection, plan, level, stream);
+    fill_list(selection, plan, level, plan.arrays(level, selection.x.itemsize), stream);
   }
 }
 

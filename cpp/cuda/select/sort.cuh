@@ -69,53 +69,81 @@ __device__ int count_after(Entry<Key> entry, const Entry<Key>* list, int count) 
   return later;
 }
 
+// Merge path: how many of the first `before` entries of two merged runs come from the left one.
+// kLanes is 1, or the whole warp, which then needs fewer reads that wait for each other.
+template <int kLanes, class Run>
+__device__ int taken_from_left(const Run& left, int left_count, const Run& right, int right_count,
+                               int before) {
+  int low = max(0, before - right_count), high = min(before, left_count);
+  while (low < high) {
+    const auto probe = [low, span = high - low](int number) -> int {
+      return low + (kLanes == 1 ? span >> 1 : int64_t{span} * number / kLanes);
+    };
+    const int own = probe(lane());
+    const bool is_taken = !(right[before - 1 - own] < left[own]);
+    const int taken = kLanes == 1 ? is_taken : __popc(__ballot_sync(kAllLanes, is_taken));
+    if (taken > 0) low = probe(taken - 1) + 1;
+    if (taken < kLanes) high = probe(taken);
+  }
+  return low;
+}
+
+template <class Key>
+using Share = Vector<Entry<Key>, kListItems>;
+
+template <class Key>
+__device__ Entry<Key> entry_or_end(const Entry<Key>* list, int place, int end) {
+  return place < end ? list[place] : Entry<Key>::end();
+}
+
+template <class Key>
+__device__ void store_share(const Share<Key>& share, Entry<Key>* list, int first, int count) {
+#pragma unroll
+  for (int i = 0; i < kListItems; ++i) {
+    if (first + i < count) list[first + i] = share[i];
+  }
+}
+
+// What belongs at `first` and after once the runs of `list` at `left` and `right` are merged.
+template <class Key>
+__device__ Share<Key> merged_share(const Entry<Key>* list, int left, int right, int end,
+                                   int first) {
+  const int taken =
+      taken_from_left<1>(list + left, right - left, list + right, end - right, first - left);
+  int a = left + taken, b = right + first - a;
+  Entry<Key> from_left = entry_or_end(list, a, right), from_right = entry_or_end(list, b, end);
+  Share<Key> share;
+#pragma unroll
+  for (int i = 0; i < kListItems; ++i) {
+    const bool takes_right = from_right < from_left;
+    share[i] = takes_right ? from_right : from_left;
+    a += !takes_right;
+    b += takes_right;
+    const Entry<Key> next = entry_or_end(list, takes_right ? b : a, takes_right ? end : right);
+    from_left = takes_right ? from_left : next;
+    from_right = takes_right ? next : from_right;
+  }
+  return share;
+}
+
 // Sorts each team's list. `longest` is the same in the whole block, and no count exceeds it.
 template <class Key>
 __device__ void merge_sort(Entry<Key>* list, int count, int longest, const Team& team) {
-  const auto read = [&](int place, int end) {
-    return place < end ? list[place] : Entry<Key>::end();
-  };
   const int first = team.member * kListItems;
-  Vector<Entry<Key>, kListItems> mine;
+  Share<Key> share;
   if (first < count) {
 #pragma unroll
-    for (int i = 0; i < kListItems; ++i) mine[i] = read(first + i, count);
-    sort_registers(mine);
+    for (int i = 0; i < kListItems; ++i) share[i] = entry_or_end(list, first + i, count);
+    sort_registers(share);
   }
   for (int threads = 1;; threads *= 2) {  // that share a sorted run
-#pragma unroll
-    for (int i = 0; i < kListItems; ++i) {
-      if (first + i < count) list[first + i] = mine[i];
-    }
+    store_share(share, list, first, count);
     __syncthreads();
     const int run = threads * kListItems;
     if (run >= longest) return;
     if (first < count) {
-      const int left = (team.member & -2 * threads) * kListItems;
-      const int right = min(left + run, count), end = min(right + run, count);
-      // Merge path: how much of the left run comes before this thread's share.
-      const int before = first - left;
-      int low = max(0, before - (end - right)), high = min(before, right - left);
-      while (low < high) {
-        const int middle = (low + high) / 2;
-        if (list[right + before - 1 - middle] < list[left + middle]) {
-          high = middle;
-        } else {
-          low = middle + 1;
-        }
-      }
-      int a = left + low, b = right + before - low;
-      Entry<Key> from_left = read(a, right), from_right = read(b, end);
-#pragma unroll
-      for (int i = 0; i < kListItems; ++i) {
-        const bool takes_right = from_right < from_left;
-        mine[i] = takes_right ? from_right : from_left;
-        a += !takes_right;
-        b += takes_right;
-        const Entry<Key> next = read(takes_right ? b : a, takes_right ? end : right);
-        from_left = takes_right ? from_left : next;
-        from_right = takes_right ? next : from_right;
-      }
+      const int left = (team.member & -2 * threads) * kListItems, right = min(left + run, count);
+      share = merged_share(list, left, right, min(right + run, count), first);
     }
     __syncthreads();
   }

@@ -48,6 +48,12 @@ struct Team {
     }
     return value;
   }
+
+  // Adds the members' values to the team's `sum`. All lanes of the warp must call it.
+  __device__ void add_up(uint32_t value, uint32_t& sum) const {
+    value = reduce_in_warp(value, [](uint32_t a, uint32_t b) { return a + b; });
+    if (speaks_for_warp()) atomicAdd(&sum, value);
+  }
 };
 
 // The inclusive running sum over each group of `width` neighbouring lanes.

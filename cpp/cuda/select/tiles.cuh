@@ -142,6 +142,12 @@ struct Row {
     return {index, codec.key(data[position * stride])};
   }
 
+  // The bound just after a selected element, or after all if `index` is unused.
+  __device__ Entry<Key> bound_after(uint32_t index) const {
+    if (index >= length) return Entry<Key>::end();
+    return {index + 1, entry(index).key};
+  }
+
   template <int N>
   struct Tile {
     static constexpr int kSize = N;
