@@ -152,6 +152,32 @@ def test_brackets_at_the_ends_of_the_keys(rng, dtype, implementation):
     for fraction in (0.01, 0.1, 0.8, 0.9, 0.95, 0.99):
         ranks = np.full(len(x), int(fraction * x.shape[1]))
         check_kthvalue(x, ranks, implementation=implementation)
+        if dtype == np.uint8:  # a GPU sifts these only as columns
+            check_kthvalue(x.T, ranks, 0, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("length", [2**17, 2**17 + 1, 163_839])
+def test_long_rows_of_bytes(rng, dtype, length, implementation):
+    x = hard_rows(rng, length, dtype)
+    where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]
+    drawn = rng.integers(1, length + 1, len(x))
+    for ranks in (jnp.resize(jnp.array([0, 1, length, length + 1]), len(x)), drawn):
+        check_kthvalue(x, ranks, implementation=implementation)
+    check_kthvalue(x, drawn // 2 + 1, largest=True, where=where, implementation=implementation)
+    for q in (0.5, 1 - 0.5 / length):
+        expected = np.quantile(x.astype(np.float32), q, 1, method="midpoint")
+        found = jp.quantile(x, q, 1, method="midpoint", implementation=implementation)
+        np.testing.assert_array_equal(found, expected)
+
+
+@every
+@pytest.mark.parametrize("length", [2**24 - 15, 2**24 - 14])
+def test_the_longest_row_of_bytes_with_histograms(rng, length, implementation):
+    x = rng.integers(1, 256, length, np.uint8)
+    x[-1] = 0
+    assert jp.kthvalue(x, jnp.array(1), implementation=implementation).indices == length - 1
 
 
 @every
@@ -184,7 +210,7 @@ def test_random_problems(seed, implementation):
 
 
 @every
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
 def test_one_row_that_is_sifted_twice(rng, dtype, implementation):
     x = random_row(rng, 2_500_001, dtype)
     check_kthvalue(x, len(x) // 2, implementation=implementation)

@@ -84,6 +84,10 @@ void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStre
 // The first list of `plan` must have a place for each segment.
 void select_by_screening(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 
+// One rank of contiguous bytes. The scratch is 0 for a row that is too long.
+void select_by_histograms(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
+int64_t scratch_for_histograms(int32_t length);
+
 void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 
 // Lists the entries inside the bracket that the header of list `level` holds, and counts them

@@ -25,6 +25,10 @@ struct Tuning {
   // One block reads a row's segments, so beyond this sifting is faster.
   static constexpr int kMaxSegments = 1 << 15;
 
+  // Histograms of bytes take only two launches. They serve long rows, up to so many elements in
+  // all.
+  static constexpr int kHistogramLength = 1 << 17, kMaxHistogramElements = 1 << 25;
+
   // Sifting reads a row once, not twice, but takes a sample and two more launches.
   static constexpr int kSiftedLength = 1 << 19, kSiftedListLength = 1 << 18;
   static constexpr int kMinSamples = 256, kMaxSamples = 16384;
@@ -103,6 +107,14 @@ ListPlan list_of_segments(const Problem& problem) {
   return {0, static_cast<int32_t>(round_up(segments, 16)), 0, static_cast<int32_t>(segments)};
 }
 
+// The scratch for a row's histograms, or 0 if they do not pay.
+int64_t histogram_bytes(const Problem& problem) {
+  const bool pays = problem.itemsize == 1 && !problem.is_top_k &&
+                    problem.length > Tuning::kHistogramLength &&
+                    problem.rows * problem.length <= Tuning::kMaxHistogramElements;
+  return pays ? scratch_for_histograms(problem.length) : 0;
+}
+
 // The most scratch that a row may take, after that for its last winners.
 int64_t scratch_budget(const Problem& problem) {
   const int64_t bytes = std::max(int64_t{problem.length} * problem.itemsize / 4,
@@ -112,9 +124,9 @@ int64_t scratch_budget(const Problem& problem) {
 
 int64_t scratch_to_find(const Problem& problem) {
   const ListPlan segments = list_of_segments(problem);
-  // Whether the rows' layout suits screening shows only in the handler.
-  return std::max(segments.capacity ? segments.end(problem.itemsize) : 0,
-                  plan_sifting(problem, scratch_budget(problem)).row_bytes);
+  // Whether the rows' layout suits screening or histograms shows only in the handler.
+  return std::max({segments.capacity ? segments.end(problem.itemsize) : 0, histogram_bytes(problem),
+                   plan_sifting(problem, scratch_budget(problem)).row_bytes});
 }
 
 bool has_many_winners(const Problem& problem) {
@@ -155,6 +167,10 @@ void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_
       segments.end(problem.itemsize) <= selection.scratch.bytes) {
     const SiftPlan plan{selection.scratch.data, row_bytes, 0, {segments}};
     return select_by_screening(selection, plan, stream);
+  }
+  const int64_t histograms = histogram_bytes(problem);
+  if (histograms && selection.x.stride[0] == 1 && histograms <= selection.scratch.bytes) {
+    return select_by_histograms(selection, {selection.scratch.data, row_bytes}, stream);
   }
   SiftPlan plan = plan_sifting(problem, selection.scratch.bytes);
   plan.scratch = selection.scratch.data;
