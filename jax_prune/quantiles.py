@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jax_prune._ops.select import kthvalue_op
 from jax_prune.selection import select
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+# (some form of q, the rows' counts, a dtype) -> the quantiles' `position`.
+Locate = Callable[[Any, Array, np.dtype], Arrays]
 
 
 def quantile(
@@ -68,15 +70,17 @@ def quantile(
         if not np.all((q >= 0) & (q <= 1)):
             raise ValueError(f"q must lie in [0, 1], got {q}")
         q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
-    place: dict[str, args.Input]
+    locate: Locate
+    q_form: Any
     if args.on_host(q) and where is None and not jax.export.is_symbolic_dim(length):
         # Known ranks spare the device two launches.
-        place = position(q, np.int32(length), sum_dtype(_result_dtype(x.dtype)))
+        locate = _already_located
+        q_form = position(q, np.int32(length), sum_dtype(_result_dtype(x.dtype)))
     elif args.on_host(q) and q.dtype == np.float64:
-        place = {"q_bits": np.ascontiguousarray(q[..., None]).view(np.uint32)}
+        locate, q_form = _locate_bits, np.ascontiguousarray(q[..., None]).view(np.uint32)
     else:
-        place = {"q": q}
-    return _quantile(x, place, where, axes, method, bool(keepdims), implementation)
+        locate, q_form = _locate_number, q
+    return _quantile(x, q_form, where, locate, q.ndim, axes, method, bool(keepdims), implementation)
 
 
 def median(
@@ -105,17 +109,16 @@ def _result_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
-def _locate(place: Arrays, count: Array, row_ndim: int, dtype: np.dtype) -> Arrays:
-    """The quantiles' `position`, from `q`, its bits or itself, with the rows' axes behind q's."""
-    q_ndim = place["q_bits"].ndim - 1 if "q_bits" in place else next(iter(place.values())).ndim
-    ndim = q_ndim + row_ndim
-    place = {name: jnp.expand_dims(x, range(q_ndim, ndim)) for name, x in place.items()}
-    count = args.with_ndim(count, ndim)
-    if "q_bits" in place:
-        return exact_position_op(place | {"count": count}, batch_ndim=ndim, dtype=dtype)
-    if "q" in place:
-        return position(place["q"].astype(sum_dtype(place["q"].dtype)), count, dtype)
+def _already_located(place: Arrays, _count: Array, _dtype: np.dtype) -> Arrays:
     return place
+
+
+def _locate_bits(q_bits: Array, count: Array, dtype: np.dtype) -> Arrays:
+    return exact_position_op({"q_bits": q_bits, "count": count}, batch_ndim=count.ndim, dtype=dtype)
+
+
+def _locate_number(q: Array, count: Array, dtype: np.dtype) -> Arrays:
+    return position(q.astype(sum_dtype(q.dtype)), count, dtype)
 
 
 def _join_axes(x: Array, axes: tuple[int, ...]) -> tuple[Array, int]:
@@ -140,11 +143,13 @@ _interpolate.defjvps(
 )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7, 8))
 def _quantile(
     x: Array,
-    place: Arrays,
+    q_form: Any,
     where: Array | None,
+    locate: Locate,
+    q_ndim: int,
     axes: tuple[int, ...],
     method: Method,
     keepdims: bool,
@@ -161,9 +166,10 @@ def _quantile(
 
     dtype = _result_dtype(x.dtype)
     wide = sum_dtype(dtype)
-    place = _locate(place, count, rows.ndim - 1, wide)
+    ndim = q_ndim + rows.ndim - 1  # the rows' axes lie behind q's
+    q_form = jax.tree.map(lambda part: jnp.expand_dims(part, range(q_ndim, ndim)), q_form)
+    place = locate(q_form, args.with_ndim(count, ndim), wide)
     ranks = place["ranks"]
-    q_ndim = ranks.ndim - (rows.ndim - 1)
     options = {"k": 0, "largest": False, "with_next": True}
     found, axis = select(kthvalue_op, rows, where, ranks, axis, implementation, **options)
     low, high = jnp.unstack(found.values.astype(dtype), axis=axis)
