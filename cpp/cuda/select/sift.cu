@@ -18,12 +18,12 @@ struct Sample {
   int log_count;
 
   struct Tile : HeldTile<KeyOf<Bits>, kItems> {
-    const uint32_t* listed_indices;
+    const Row<Bits>& row;
 
     __device__ Vector<uint32_t, kItems> indices() const {
       auto indices = this->held_indices;
 #pragma unroll
-      for (uint32_t& index : indices.items) index = listed_indices ? listed_indices[index] : index;
+      for (uint32_t& index : indices.items) index = row.index_at(index);
       return indices;
     }
   };
@@ -33,7 +33,7 @@ struct Sample {
     for (uint32_t first = (team.block * team.size + team.member) * kItems; first < 1u << log_count;
          first += team.blocks * team.size * kItems) {
       Packed<Bits, kItems> elements;
-      Tile tile{{}, row.listed_indices};
+      Tile tile{{}, row};
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
         const uint32_t at = sample_position(first + i, row.length) >> log_count;
@@ -89,11 +89,25 @@ __global__ void __launch_bounds__(1024)
 constexpr int kFilterThreads = 256;
 constexpr int kFilterBlocksPerMultiprocessor = 3;
 
+// As many as fit into registers.
 template <class Bits, Reads kReads>
-constexpr int kFilterItems = (sizeof(Bits) == 8 ? 16 : 32) / (kReads == Reads::kLists ? 2 : 1);
+constexpr int kFilterItems = (sizeof(Bits) == 8 ? 12 : 32) / (kReads == Reads::kLists ? 2 : 1);
 
 template <class Bits>
 constexpr int kStagedEntries = 32 * 1024 / sizeof(Entry<KeyOf<Bits>>);
+
+// Registers cannot be indexed, so keys take a step for each item. Positions take one for each hit.
+template <class Tile, class Key>
+__device__ void stage(const Tile& tile, uint32_t hits, Key* keys, uint32_t* positions) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) {
+    if (!has_bit(hits, i)) continue;
+    *keys = tile.keys[i];
+    ++keys;  // after the store, which spares a copy of the address
+  }
+#pragma unroll 1
+  for (; hits; hits &= hits - 1) *positions++ = tile.position(__ffs(hits) - 1);
+}
 
 // A block streams through its tiles without a barrier, and stages the hits in shared memory. It
 // then needs one global atomic a row, and writes the list in whole sectors.
@@ -106,7 +120,9 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
   struct Tally {
     uint32_t below, reserved, staged, start;
   };
-  __shared__ Entry<Key> all_staged[kStagedEntries<Bits>];
+  // Apart, because storing pairs would tie up a second register beside each key of a tile.
+  __shared__ Key staged_keys[kStagedEntries<Bits>];
+  __shared__ uint32_t staged_positions[kStagedEntries<Bits>];
   __shared__ Tally tallies[kMaxTeams];
   // Neighbouring blocks take neighbouring rows if those are interleaved, and else one row.
   constexpr bool kStrided = kReads == Reads::kStrided;
@@ -123,7 +139,8 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
   const List<Bits> list(plan, level, number);
   const auto bracket = list.header->bracket;
   const uint32_t room = kStagedEntries<Bits> / team.count;
-  Entry<Key>* staged = all_staged + team.number * room;
+  Key* keys = staged_keys + team.number * room;
+  uint32_t* positions = staged_positions + team.number * room;
   Tally& tally = tallies[team.number];
   if (team.member == 0) tally = {0, 0, ~0u};
   __syncthreads();
@@ -142,14 +159,15 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
     if (kReads != Reads::kLists && holds_nan<Bits>(selection, tile)) list.header->holds_nan = true;
     if (!hits) return;
     const uint32_t place = atomicAdd(&tally.reserved, __popc(hits));
-    if (place + __popc(hits) <= room) return store_entries(tile, hits, staged + place);
+    if (place + __popc(hits) <= room) return stage(tile, hits, keys + place, positions + place);
     // In a sorted row, a few tiles hold all the hits.
     atomicMin(&tally.staged, place);
     uint32_t next = atomicAdd(&list.header->counts, __popc(hits));
 #pragma unroll 4
     for (; hits; hits &= hits - 1) put(next++, row.entry(tile.position(__ffs(hits) - 1)));
   };
-  if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>>(team, sift_tile);
+  constexpr bool kPrefetches = kReads == Reads::kContiguous;
+  if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>, kPrefetches>(team, sift_tile);
   team.add_up(below, tally.below);
   __syncthreads();
 
@@ -159,7 +177,9 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
         atomicAdd(&list.header->counts, static_cast<unsigned long long>(tally.below) << 32 | count);
   }
   __syncthreads();
-  for (uint32_t i = team.member; i < count; i += team.size) put(tally.start + i, staged[i]);
+  for (uint32_t i = team.member; i < count; i += team.size) {
+    put(tally.start + i, {row.index_at(positions[i]), keys[i]});
+  }
 }
 
 }  // namespace
@@ -175,8 +195,9 @@ void fill_list(const Selection& selection, const SiftPlan& plan, int level, cons
     const int64_t staging = ceil_div(int64_t{to.capacity} << log_count, kStagedEntries<Bits>);
     const int64_t wave = multiprocessors() * kFilterBlocksPerMultiprocessor;
     visit_reads(selection, level, [&](auto reads) {
-      const int64_t tiles =
-          ceil_div(slots, (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
+      // A thread's next offset must not wrap round, so one step covers at most 2^30 slots.
+      const int64_t tiles = ceil_div(std::min<int64_t>(slots, 1 << 30),
+                                     (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
       const int64_t blocks = std::min(round_up(groups * staging, wave) / groups, tiles);
       launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan, to,
              level, log_count, static_cast<uint32_t>(groups), static_cast<uint32_t>(blocks));

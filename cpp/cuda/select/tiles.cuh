@@ -91,6 +91,13 @@ struct HeldTile {
   }
 };
 
+// Starts to fetch whole vectors into the L2 cache, on Hopper. This takes no registers.
+__device__ inline void prefetch([[maybe_unused]] const void* start, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 // What a kernel reads. Compiling it for each case keeps the common one in fewer registers.
 enum class Reads {
   kContiguous,  // rows of the input whose elements are adjacent
@@ -137,9 +144,12 @@ struct Row {
     return !where || where[position * where_stride];
   }
 
+  __device__ uint32_t index_at(uint32_t position) const {
+    return listed_indices ? listed_indices[position] : position;
+  }
+
   __device__ Entry<Key> entry(uint32_t position) const {
-    const uint32_t index = listed_indices ? listed_indices[position] : position;
-    return {index, codec.key(data[position * stride])};
+    return {index_at(position), codec.key(data[position * stride])};
   }
 
   // The bound just after a selected element, or after all if `index` is unused.
@@ -157,7 +167,7 @@ struct Row {
     Vector<Key, N> keys;
     uint32_t valid;
 
-    __device__ uint32_t position(int i) const {
+    __device__ uint32_t position(uint32_t i) const {
       return first + i / kPerVector * step + i % kPerVector;
     }
 
@@ -219,14 +229,20 @@ struct Row {
     return tile;
   }
 
-  template <int kItems = sizeof(Bits) == 8 ? 8 : 16, class Visitor>
+  // `kPrefetches` keeps memory busy during a visit. It needs a contiguous row and one team.
+  template <int kItems = sizeof(Bits) == 8 ? 8 : 16, bool kPrefetches = false, class Visitor>
   __device__ void for_each_tile(const Team& team, Visitor visit) const {
     // A warp reads one piece of memory, which keeps DRAM pages open.
     const uint32_t lanes = kWarpSize / team.count, own_lane = team.member & (lanes - 1);
     const uint32_t first = (team.block * team.size + team.member - own_lane) * kItems;
+    const uint32_t advance = team.blocks * team.size * kItems;
     for (uint32_t offset = first + own_lane * kPerVector; offset < head + length;
-         offset += team.blocks * team.size * kItems) {
-      visit(load<kItems>(offset, lanes * kPerVector));
+         offset += advance) {
+      const auto tile = load<kItems>(offset, lanes * kPerVector);
+      if (kPrefetches && own_lane == 0 && offset + advance + lanes * kItems <= head + length) {
+        prefetch(data + (offset + advance - head), lanes * kItems * sizeof(Bits));
+      }
+      visit(tile);
     }
   }
 
