@@ -90,8 +90,7 @@ int64_t scratch_for_histograms(int32_t length);
 
 void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 
-// Lists the entries inside the bracket that the header of list `level` holds, and counts them
-// there.
+// Lists the entries inside the bracket in the header of list `level`, which gets their count.
 void fill_list(const Selection& selection, const SiftPlan& plan, int level, const EntryArrays& to,
                cudaStream_t stream);
 

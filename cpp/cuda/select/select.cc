@@ -25,8 +25,7 @@ struct Tuning {
   // One block reads a row's segments, so beyond this sifting is faster.
   static constexpr int kMaxSegments = 1 << 15;
 
-  // Histograms of bytes take only two launches. They serve long rows, up to so many elements in
-  // all.
+  // Histograms of bytes take two launches. They serve long rows, up to so many elements in all.
   static constexpr int kHistogramLength = 1 << 17, kMaxHistogramElements = 1 << 25;
 
   // Sifting reads a row once, not twice, but takes a sample and two more launches.
