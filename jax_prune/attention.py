@@ -16,6 +16,7 @@ from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attentio
 from jax_prune.patterns import SparsePattern, operands_of
 
 _MAX_DIM = 256
+_DIM_MULTIPLE = 8  # so that kernels load whole vectors
 
 
 def sparse_attention(
@@ -207,7 +208,12 @@ def _attend(
         x = args.with_ndim(x, batch_ndim + own_ndim)
         return jnp.expand_dims(x, (batch_ndim, batch_ndim + 1))
 
-    operands = {name: split_heads(jnp.swapaxes(x, -3, -2), 2) for name, x in arrays.items()}
+    def by_head(x: Array) -> Array:
+        padding = 0 if implementation == "xla" else -x.shape[-1] % _DIM_MULTIPLE
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
+        return split_heads(jnp.swapaxes(x, -3, -2), 2)
+
+    operands = {name: by_head(x) for name, x in arrays.items()}
     for name, x in operands_of(pattern).items():
         operands[name] = split_heads(x, x.ndim - len(pattern.leading_shape))
     for name, x in masks.items():
@@ -227,4 +233,6 @@ def _attend(
     )
     result = results["out" if "value" in arrays else "weights"]
     result = result.reshape(*result.shape[:batch_ndim], heads, *result.shape[batch_ndim + 2 :])
-    return jnp.swapaxes(result, -3, -2) if "value" in arrays else result
+    if "value" not in arrays:
+        return result
+    return jnp.swapaxes(result, -3, -2)[..., : arrays["value"].shape[-1]]

@@ -36,12 +36,16 @@ def _prune(x, weights, implementation):
 
 
 def _attend(x, pattern, implementation):
-    return jp.sparse_attention(x, x[:, :1], x[:, 1:], pattern, implementation=implementation)
+    return jp.sparse_attention(
+        x, x[:, :1], x[:, 1:], pattern, precision="highest", implementation=implementation
+    )
 
 
 def _attend_to(x, query, implementation):
     pattern = jp.SparsePattern.from_csr([0, 2, 3, 6], [0, 4, 1, 2, 3, 4], (3, 5))
-    return jp.sparse_attention(query, x, x, pattern, implementation=implementation)
+    return jp.sparse_attention(
+        query, x, x, pattern, precision="highest", implementation=implementation
+    )
 
 
 def _rebuild(x, lengths, implementation):

@@ -4,10 +4,26 @@ import numpy as np
 import pytest
 
 import jax_prune as jp
+from jax_prune._ops import plan_tiles
 from tests import references
-from tests.support import FLOATS, assert_close, assert_same_bits, implementations, normal
+from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
 
-every = implementations("sparse_attention")
+TF32_EPS = 2.0**-10
+# On a GPU, full float32 takes the row kernels, and the default precision the tensor cores.
+WAYS = {
+    "xla": {"implementation": "xla", "precision": "highest"},
+    "native-highest": {"implementation": "native", "precision": "highest"},
+    "native-default": {"implementation": "native", "precision": "default"},
+}
+every = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+natively = pytest.mark.parametrize("way", list(WAYS.values())[1:], ids=list(WAYS)[1:])
+
+
+def assert_close_in(way, actual, expected, roundings=8):
+    is_tf32 = way["precision"] == "default" and actual.dtype == np.float32
+    if is_tf32 or actual.dtype.itemsize == 2:  # rounding the factors outweighs that of long sums
+        roundings = min(roundings, 2)
+    assert_close(actual, expected, roundings=roundings, eps=TF32_EPS if is_tf32 else None)
 
 
 def pattern_of(dense):
@@ -27,39 +43,38 @@ def check(arrays, pattern, allowed, given=None, roundings=8, **options):
     found, pull = jax.vjp(lambda *a: jp.sparse_attention(*a, pattern, **options), *inputs)
     assert found.dtype == arrays[0].dtype
     for actual, expected in zip((found, *pull(d_out)), (out, *gradients), strict=True):
-        assert_close(actual, expected, roundings=roundings)
+        assert_close_in(options, actual, expected, roundings)
 
 
 @every
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("dims", [(64, 64), (5, 19), (256, 1)])
-def test_dtypes_and_head_sizes(rng, dtype, dims, implementation):
+@pytest.mark.parametrize("dims", [(64, 64), (5, 19), (128, 72), (256, 1)])
+def test_dtypes_and_head_sizes(rng, dtype, dims, way):
     dense = rng.random((59, 97)) < 0.15
     dense[3], dense[4], dense[:, 7] = False, True, False
     arrays = draw(rng, 59, 97, dims=dims, dtype=dtype)
-    roundings = 2 if np.dtype(dtype).itemsize == 2 else 16
-    check(arrays, pattern_of(dense), dense, roundings=roundings, implementation=implementation)
+    check(arrays, pattern_of(dense), dense, roundings=16, **way)
 
 
 @every
 @pytest.mark.parametrize("leading", [(1, 4), (2, 1), (2, 4)])
-def test_patterns_may_differ_in_their_pairs(rng, leading, implementation):
+def test_patterns_may_differ_in_their_pairs(rng, leading, way):
     dense = rng.random((*leading, 21, 21)) < rng.random((*leading, 1, 1))
-    check(draw(rng, 21, 21), pattern_of(dense), dense, scale=0.3, implementation=implementation)
+    check(draw(rng, 21, 21), pattern_of(dense), dense, scale=0.3, **way)
 
 
 @every
 @pytest.mark.parametrize(("heads", "dims"), [((1, 1), (8, 8)), ((6, 3), (40, 24))])
-def test_hubs_without_batch_axes(rng, heads, dims, implementation):
+def test_hubs_without_batch_axes(rng, heads, dims, way):
     dense = rng.random((1025, 1025)) < 0.004
     dense[[0, 1, 700]] = dense[:, [0, 1024]] = True
     arrays = draw(rng, 1025, 1025, heads, dims, batch=())
-    check(arrays, pattern_of(dense), dense, roundings=32, implementation=implementation)
+    check(arrays, pattern_of(dense), dense, roundings=32, **way)
 
 
 @every
 @pytest.mark.parametrize("mask_shape", [(13, 17), (2, 1, 13, 17), (1, 4, 1, 17)])
-def test_masks_and_nan_in_padding(rng, mask_shape, implementation):
+def test_masks_and_nan_in_padding(rng, mask_shape, way):
     dense, mask = rng.random((13, 17)) < 0.6, rng.random(mask_shape) < 0.8
     key_mask, query_mask = rng.integers(0, 3, (2, 17)), rng.random((2, 13)) < 0.8
     offset = np.array([4, -2])
@@ -71,77 +86,154 @@ def test_masks_and_nan_in_padding(rng, mask_shape, implementation):
         np.where(m[..., None, None], x, np.nan) for x, m in zip(arrays, paddings, strict=True)
     ]
     options = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask, "is_causal": True}
-    options |= {"query_offset": offset, "implementation": implementation}
+    options |= {"query_offset": offset, **way}
     check(arrays, pattern_of(dense), allowed, poisoned, **options)
 
     weights = jp.sparse_attention_weights(*poisoned[:2], pattern_of(dense), **options)
     assert_close(weights, references.attention(*arrays[:3], allowed)[1][..., dense])
 
 
+def band(length, reach):
+    i, j = np.ogrid[:length, :length]
+    return abs(i - j) <= reach
+
+
+@natively
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("masks", ["key_mask", "query_mask", "is_causal", "mask", "all"])
+def test_masks_across_tiles(rng, dtype, masks, way):
+    """Padding and causality empty some tiles, cut through others and leave the rest whole."""
+    dense, tokens = band(197, 150), np.arange(197)
+    given = {
+        "key_mask": np.stack([tokens < 70, tokens >= 133]),
+        "query_mask": np.stack([tokens >= 64, tokens % 3 > 0]),
+        "mask": rng.random((1, 2, 197, 197)) < 0.5,
+        "is_causal": True,
+    }
+    given = given if masks == "all" else {masks: given[masks]}
+    keys, queries = (given.get(n, np.ones((2, 197), bool)) for n in ("key_mask", "query_mask"))
+    allowed = dense & keys[:, None, None] & queries[:, None, :, None] & given.get("mask", True)
+    if "is_causal" in given:
+        given["query_offset"] = np.array([0, -70])
+        allowed &= tokens <= tokens[:, None] + given["query_offset"][:, None, None, None]
+    arrays = draw(rng, 197, 197, heads=(2, 1), dtype=dtype)
+    sees_keys = allowed.any(-1).swapaxes(1, 2)[..., None]
+    kept = [queries[..., None, None], *[keys[..., None, None]] * 2, sees_keys]
+    poisoned = [np.where(m, x, dtype(np.nan)) for x, m in zip(arrays, kept, strict=True)]
+    check(arrays, pattern_of(dense), allowed, poisoned, roundings=32, **given, **way)
+
+
+@natively
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(3, 5000, 1), (5000, 3, 1), (130, 300, 7)])
+def test_long_windows_are_shared_by_blocks(rng, dtype, queries, keys, heads, way):
+    dense = rng.random((1, heads, queries, keys)) < np.linspace(0.9, 0, heads)[:, None, None]
+    arrays = draw(rng, queries, keys, (heads, 1), batch=(1,), dtype=dtype)
+    check(arrays, pattern_of(dense), dense, roundings=64, **way)
+
+
+@natively
+def test_windows_that_find_no_room_for_tiles(rng, monkeypatch, way):
+    monkeypatch.setattr(plan_tiles, "_TILES_FOR_ANY_PATTERN", 0)
+    dense = rng.random((331, 2003)) < 0.008
+    dense[64:128, :64] = True
+    pattern = pattern_of(dense)
+    for ends in (pattern._tile_ends, pattern._column_tile_ends):
+        assert ends.max() > 0
+    assert (np.diff(pattern._tile_ends) == 0).any()
+    check(draw(rng, 331, 2003, (2, 1), (64, 64), ()), pattern, dense, roundings=32, **way)
+
+
+@natively
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_any_scale(rng, scale, way):
+    check(draw(rng, 70, 70), pattern_of(band(70, 9)), band(70, 9), scale=scale, roundings=32, **way)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+@pytest.mark.parametrize(("length", "dim"), [(59, 32), (197, 128), (1025, 64)])
+def test_native_error_is_at_most_twice_that_of_dense_attention(rng, dtype, length, dim):
+    dense = band(length, length // 4) | (rng.random((length, length)) < 0.05)
+    *inputs, d_out = arrays = draw(rng, length, length, (2, 1), (dim, dim), (1,), dtype)
+    out, _, gradients = references.attention(*inputs, dense, None, d_out)
+
+    def errors(attend):
+        found, pull = jax.vjp(attend, *arrays[:3])
+        pairs = zip((found, *pull(d_out)), (out, *gradients), strict=True)
+        return np.array([np.linalg.norm(wide(a) - b) for a, b in pairs])
+
+    if dtype == np.float16 and jax.default_backend() == "cpu":
+        pytest.skip("XLA has no float16 attention on a CPU")
+    ours = errors(lambda *a: jp.sparse_attention(*a, pattern_of(dense), implementation="native"))
+    with jax.numpy_dtype_promotion("standard"):
+        plain = errors(lambda *a: jax.nn.dot_product_attention(*a, mask=dense[None, None]))
+    np.testing.assert_array_less(ours, 2 * plain)
+
+
 @every
-def test_huge_logits(rng, implementation):
+def test_huge_logits(rng, way):
     dense = rng.random((9, 9)) < 0.7
     arrays = draw(rng, 9, 9)
-    attend = lambda v: jp.sparse_attention(
-        *arrays[:2], v, pattern_of(dense), scale=1e7, implementation=implementation
-    )
+    attend = lambda v: jp.sparse_attention(*arrays[:2], v, pattern_of(dense), scale=1e7, **way)
     out, _, gradients = references.attention(*arrays[:3], dense, 1e7, arrays[3])
     found, pull = jax.vjp(attend, arrays[2])
-    assert_close(found, out)
-    assert_close(pull(arrays[3])[0], gradients[2])
+    assert_close_in(way, found, out)
+    assert_close_in(way, pull(arrays[3])[0], gradients[2])
 
 
 @every
-def test_a_nan_logit_is_not_hidden(rng, implementation):
+def test_a_nan_logit_is_not_hidden(rng, way):
     query, key, value, _ = draw(rng, 3, 3, heads=(1, 1), batch=())
     key[1] = np.nan
     pattern = pattern_of(np.tri(3, dtype=bool))
-    out = jp.sparse_attention(query, key, value, pattern, implementation=implementation)
+    out = jp.sparse_attention(query, key, value, pattern, **way)
     assert np.isnan(out).all((1, 2)).tolist() == [False, True, True]
 
 
 @every
-def test_keys_shared_by_the_batch_and_a_traced_scale(rng, implementation):
+def test_keys_shared_by_the_batch_and_a_traced_scale(rng, way):
     dense = rng.random((7, 9)) < 0.5
     query, key, value, d_out = draw(rng, 7, 9)
     key, value = key[0], value[:1]
     attend = lambda q, k, v, scale: jp.sparse_attention(
-        q, k, v, pattern_of(dense), scale=scale, implementation=implementation
+        q, k, v, pattern_of(dense), scale=scale, **way
     )
     gradients = jax.vjp(attend, query, key, value, jnp.float32(0.5))[1](d_out)
     d_query, d_key, d_value = references.attention(query, key, value, dense, 0.5, d_out)[2]
-    assert_close(gradients[1], d_key.sum(0))
-    assert_close(gradients[2], d_value.sum(0, keepdims=True))
-    assert_close(gradients[3], np.array((d_query * query).sum() / 0.5), roundings=100)
+    assert_close_in(way, gradients[1], d_key.sum(0))
+    assert_close_in(way, gradients[2], d_value.sum(0, keepdims=True))
+    terms = d_query * query / 0.5
+    eps = TF32_EPS if way["precision"] == "default" else 1e-6
+    np.testing.assert_allclose(gradients[3], terms.sum(), atol=eps * np.abs(terms).sum())
 
 
 @every
 @pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 3, 2), (3, 0, 2), (3, 3, 0), (3, 3, 2)])
-def test_no_pairs_give_zeros(rng, queries, keys, batch, implementation):
+def test_no_pairs_give_zeros(rng, queries, keys, batch, way):
     pattern = jp.SparsePattern.from_csr([0] * (queries + 1), [], (queries, keys))
     *inputs, d_out = draw(rng, queries, keys, batch=(batch,))
-    attend = lambda *a: jp.sparse_attention(*a, pattern, implementation=implementation)
+    attend = lambda *a: jp.sparse_attention(*a, pattern, **way)
     out, pull = jax.vjp(attend, *inputs)
     for actual, like in zip((out, *pull(d_out)), (d_out, *inputs), strict=True):
         np.testing.assert_array_equal(actual, np.zeros_like(like), strict=True)
 
 
 @every
-def test_keys_shared_by_an_empty_batch(rng, implementation):
+def test_keys_shared_by_an_empty_batch(rng, way):
     query, _, _, d_out = draw(rng, 3, 3, batch=(0,))
     key = normal(rng, (3, 2, 16))
     pattern = pattern_of(np.ones((3, 3), bool))
-    attend = lambda k: jp.sparse_attention(query, k, k, pattern, implementation=implementation)
+    attend = lambda k: jp.sparse_attention(query, k, k, pattern, **way)
     np.testing.assert_array_equal(jax.vjp(attend, key)[1](d_out)[0], np.zeros_like(key))
 
 
 @every
-def test_results_repeat_bit_for_bit(rng, implementation):
-    if implementation == "xla" and jax.default_backend() == "gpu":
+def test_results_repeat_bit_for_bit(rng, way):
+    if way["implementation"] == "xla" and jax.default_backend() == "gpu":
         pytest.skip("XLA's scatter-add takes atomics")
     pattern = pattern_of(rng.random((150, 150)) < 0.9)
     *inputs, d_out = draw(rng, 150, 150)
-    attend = lambda *a: jp.sparse_attention(*a, pattern, implementation=implementation)
+    attend = lambda *a: jp.sparse_attention(*a, pattern, **way)
     first, second = (jax.vjp(attend, *inputs)[1](d_out) for _ in range(2))
     jax.tree.map(assert_same_bits, first, second)
 

@@ -32,7 +32,8 @@ def assert_holds(pattern, dense):
         assert indices[: indptr[-1]].tolist() == np.nonzero(dense[matrix])[1].tolist()
     if dense.ndim == 2:
         query, key = (np.zeros((n, 1, 1), np.float32) for n in dense.shape)
-        d_value = jax.grad(lambda v: jp.sparse_attention(query, key, v, pattern).sum())(key)
+        attend = lambda v: jp.sparse_attention(query, key, v, pattern, precision="highest").sum()
+        d_value = jax.grad(attend)(key)
         expected = (dense / np.maximum(dense.sum(1, keepdims=True), 1)).sum(0)
         np.testing.assert_allclose(d_value.ravel(), expected, rtol=1e-5)
 

@@ -93,6 +93,7 @@ struct Attention {
   Tensor invalid_rows;
   // Optional. The offset is present in causal attention.
   Tensor key_mask, query_mask, mask, query_offset;
+  bool has_masks;
   Scratch scratch;
 };
 
@@ -112,32 +113,46 @@ struct AttentionGradients {
 class Masks {
  public:
   HOST_DEVICE Masks(const Attention& a, int64_t example)
-      : a_(a),
-        key_mask_(a.key_mask ? a.key_mask.example<bool>(example) : nullptr),
-        query_mask_(a.query_mask ? a.query_mask.example<bool>(example) : nullptr),
-        mask_(a.mask ? a.mask.example<bool>(example) : nullptr),
+      : queries_(a.query.size[0], a.query_mask, example),
+        keys_(a.key.size[0], a.key_mask, example),
+        pairs_(a.mask ? a.mask.example<bool>(example) : nullptr),
+        query_stride_(a.mask.stride[0]),
+        key_stride_(a.mask.stride[1]),
         reach_(a.query_offset ? *a.query_offset.example<int32_t>(example) : INT32_MAX) {}
 
   // These also refuse a token that does not exist.
-  HOST_DEVICE bool has_query(uint32_t query) const {
-    return query < a_.query.size[0] &&
-           (!query_mask_ || query_mask_[query * a_.query_mask.stride[0]]);
-  }
-
-  HOST_DEVICE bool has_key(uint32_t key) const {
-    return key < a_.key.size[0] && (!key_mask_ || key_mask_[key * a_.key_mask.stride[0]]);
-  }
+  HOST_DEVICE bool has_query(uint32_t query) const { return queries_.has(query); }
+  HOST_DEVICE bool has_key(uint32_t key) const { return keys_.has(key); }
 
   HOST_DEVICE bool reaches(int32_t query, int32_t key) const { return key - query <= reach_; }
 
-  HOST_DEVICE bool has_pair(int32_t query, int32_t key) const {
-    return reaches(query, key) &&
-           (!mask_ || mask_[query * a_.mask.stride[0] + key * a_.mask.stride[1]]);
+  // Only where there is a mask of pairs.
+  HOST_DEVICE bool mask_at(uint32_t query, uint32_t key) const {
+    return pairs_[uint64_t{query} * query_stride_ + key * key_stride_];
+  }
+
+  HOST_DEVICE bool has_pair(uint32_t query, uint32_t key) const {
+    return reaches(query, key) && (!pairs_ || mask_at(query, key));
   }
 
  private:
-  const Attention& a_;
-  const bool *key_mask_, *query_mask_, *mask_;
+  struct Tokens {
+    const bool* mask;
+    uint32_t count, stride;
+
+    HOST_DEVICE Tokens(int64_t count, const Tensor& masks, int64_t example)
+        : mask(masks ? masks.example<bool>(example) : nullptr),
+          count(count),
+          stride(masks.stride[0]) {}
+
+    HOST_DEVICE bool has(uint32_t token) const {
+      return token < count && (!mask || mask[token * stride]);
+    }
+  };
+
+  Tokens queries_, keys_;
+  const bool* pairs_;
+  uint32_t query_stride_, key_stride_;
   int32_t reach_;
 };
 

@@ -39,6 +39,7 @@ inline Attention read_attention(const Call& call) {
   a.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
   a.mask = call.optional("mask", Element::boolean(), {Size::or_one(queries), Size::or_one(keys)});
   a.query_offset = call.optional("query_offset", Element::int32(), {});
+  a.has_masks = a.key_mask || a.query_mask || a.mask || a.query_offset;
   a.scratch = call.scratch();
   return a;
 }

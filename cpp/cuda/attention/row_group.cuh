@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "cuda/attention/sparse_attention.h"
+#include "cuda/attention/plan.h"
 #include "cuda/common/launch.cuh"
-#include "cuda/common/numbers.cuh"
+#include "cuda/common/mma.cuh"
 
 namespace jax_prune::cuda {
 
@@ -41,41 +41,63 @@ __device__ Features<S> scaled(Features<S> features, S factor) {
 
 // Consecutive groups take the heads of one token, which lie side by side and often share a pattern.
 struct RowGrid {
-  int64_t examples, tokens, interleaved;
+  Pass pass;
+  int64_t tokens;
   int log_lanes;
 
-  RowGrid(const Attention& attention, int64_t examples, int64_t tokens, int64_t interleaved)
-      : examples(examples), tokens(tokens), interleaved(std::max<int64_t>(interleaved, 1)) {
+  RowGrid(const Attention& attention, const Pass& pass, int64_t tokens)
+      : pass(pass), tokens(tokens) {
     const int64_t features = std::max(attention.query.size[1], attention.value.size[1]);
     log_lanes = ceil_log2(ceil_div(features, kLaneFeatures));
   }
 
   Grid grid() const {
-    const int64_t groups = round_up(examples, interleaved) * tokens;
+    const int64_t groups = round_up(pass.groups.count, pass.interleaved) * tokens;
     return {ceil_div(groups << log_lanes, kRowThreads), kRowThreads};
   }
 };
 
 // A group's place in the grid, and the part of its row that it walks. All lanes of a warp walk in
-// step, so that shuffles need no masks; those past the last example repeat it and write nothing.
+// step, so that shuffles need no masks; those that have no row, or one in a tile, write nothing.
 struct RowGroup {
   int64_t example, token;
-  bool exists;
+  bool exists, rounds_to_tf32;
   int lanes, member;
   int part, parts;
 
-  __device__ RowGroup(const RowGrid& grid, int warp, int part = 0, int parts = 1)
+  __device__ RowGroup(const RowGrid& grid, const Pattern& pattern, int warp, int part = 0,
+                      int parts = 1)
       : lanes(1 << grid.log_lanes), member(threadIdx.x & (lanes - 1)), part(part), parts(parts) {
     const int64_t thread = int64_t{blockIdx.x} * kRowThreads + warp * kWarpSize + lane();
-    const uint64_t group = thread >> grid.log_lanes, rest = group / grid.interleaved;
+    const Pass& pass = grid.pass;
+    const uint64_t group = thread >> grid.log_lanes, rest = group / pass.interleaved;
     token = rest % grid.tokens;
-    example = rest / grid.tokens * grid.interleaved + group % grid.interleaved;
-    exists = example < grid.examples;
-    if (!exists) example = grid.examples - 1;
+    example = rest / grid.tokens * pass.interleaved + group % pass.interleaved;
+    exists = example < pass.groups.count &&
+             !(pass.has_tiles && pass.takes_tiles(pattern, example, pattern.window_of(token)));
+    if (!exists) example = 0;
+    rounds_to_tf32 = pass.has_tiles;
   }
 
-  template <class S, class T>
-  __device__ S dot(const Features<S>& a, const Loaded<T>& b) const {
+  __device__ Span entries(const Pattern& pattern, int64_t in_example) const {
+    const uint32_t row = token;
+    if (!exists) return {};
+    return pattern.entries_of(in_example, {row, row + 1});
+  }
+
+  // A query or key, as the tile kernels see it: another pass may take the same pair by tiles.
+  template <class T>
+  __device__ Features<Sum<T>> factor(const Loaded<T>& loaded) const {
+    auto features = loaded.template as<Sum<T>>();
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (float& x : features.items) x = rounds_to_tf32 ? bit_cast<float>(to_tf32(x)) : x;
+    }
+    return features;
+  }
+
+  template <class S, class Others>
+  __device__ S dot(const Features<S>& a, const Others& b) const {
     S sum = 0;
 #pragma unroll
     for (int i = 0; i < kLaneFeatures; ++i) sum += a[i] * static_cast<S>(b[i]);
@@ -87,23 +109,24 @@ struct RowGroup {
   }
 };
 
-// Calls `finish(group, walk(group))` for each group of the grid. If `length(group)` is large, each
+// Calls `finish(group, walk(group))` for each group of the grid. If a row is long, each
 // warp walks a part, and their sums are merged in a fixed order.
-template <class Length, class Walk, class Finish>
-__device__ void walk_rows(const RowGrid& grid, Length length, Walk walk, Finish finish) {
-  using Sums = decltype(walk(RowGroup(grid, 0)));
+template <class Walk, class Finish>
+__device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk, Finish finish) {
+  using Sums = decltype(walk(RowGroup(grid, pattern, 0)));
   __shared__ bool is_long[kRowWarps];
   __shared__ Sums parts[kRowThreads];
   const int warp = threadIdx.x / kWarpSize;
-  RowGroup group(grid, warp);
-  const bool is_own_long = __any_sync(kAllLanes, length(group) > kMaxLoneRow);
+  RowGroup group(grid, pattern, warp);
+  const Span own = group.entries(pattern, grid.pass.groups.first(group.example));
+  const bool is_own_long = __any_sync(kAllLanes, own.size() > kMaxLoneRow);
   if (lane() == 0) is_long[warp] = is_own_long;
-  __syncthreads();
+  if (!__syncthreads_or(group.exists)) return;
 #pragma unroll 1
   for (int owner = -1; owner < kRowWarps; ++owner) {  // first the warp's own short rows
     const bool is_shared = owner >= 0;
     if (is_shared ? !is_long[owner] : is_own_long) continue;
-    if (is_shared) group = RowGroup(grid, owner, warp, kRowWarps);
+    if (is_shared) group = RowGroup(grid, pattern, owner, warp, kRowWarps);
     Sums sums = walk(group);
     if (is_shared) {
       __syncthreads();
@@ -125,15 +148,12 @@ class Tokens {
   __device__ Tokens(const Tensor& tensor, int64_t example, const RowGroup& group)
       : data_(tensor.example<T>(example) + group.member * kLaneFeatures),
         stride_(tensor.stride[0]),
-        count_(tensor.size[1] - group.member * kLaneFeatures),
-        is_aligned_(tensor.size[1] % kLaneFeatures == 0 &&
-                    Features<T>::fits(static_cast<T*>(tensor.data))) {}
+        has_features_(group.member * kLaneFeatures < tensor.size[1]) {}
 
   // Zeros for token -1.
   __device__ Loaded<T> operator[](int64_t token) const {
-    if (!is_aligned_) return Loaded<T>::load_first(data_ + token * stride_, token < 0 ? 0 : count_);
     Loaded<T> features;
-    if (token >= 0 && count_ > 0) features.load(0, data_ + token * stride_);
+    if (token >= 0 && has_features_) features.load(0, data_ + token * stride_);
     return features;
   }
 
@@ -142,23 +162,21 @@ class Tokens {
   }
 
   __device__ void store(int64_t token, const Features<Sum<T>>& features) const {
-    features.template as<T>().store_first(data_ + token * stride_, count_);
+    if (has_features_) features.template as<T>().store(data_ + token * stride_);
   }
 
  private:
   T* data_;
   int64_t stride_;
-  int count_;
-  bool is_aligned_;
+  bool has_features_;
 };
 
 // One row of a CSR matrix.
 struct PatternRow : Span {
   const int32_t* indices;
 
-  __device__ PatternRow(const Pattern& pattern, int64_t example, uint32_t row)
-      : Span(pattern.entries_of(example, {row, row + 1})),
-        indices(pattern.indices.example<int32_t>(example)) {}
+  __device__ PatternRow(const Pattern& pattern, int64_t example, const RowGroup& group)
+      : Span(group.entries(pattern, example)), indices(pattern.indices.example<int32_t>(example)) {}
 
   // Calls `use(first entry, tokens, loaded)` for N entries at a time, with each token's
   // `load(token)`. A token that is not there, or that `allows` refuses, is -1.
@@ -200,12 +218,12 @@ class QueryRow {
   __device__ QueryRow(const Attention& a, const RowGroup& group)
       : group_(group),
         masks_(a, group.example),
-        row_(a.rows, group.example, group.token),
+        row_(a.rows, group.example, group),
         keys_(a.key, group.example, group),
         values_(a.value, group.example, group),
         has_values_(static_cast<bool>(a.value)) {
     if (!masks_.has_query(group.token)) row_.end = row_.begin;
-    const auto query = Tokens<T>(a.query, group.example, group).widened(group.token);
+    const auto query = group.factor(Tokens<T>(a.query, group.example, group)[group.token]);
     query_ = scaled(query, static_cast<Sum<T>>(a.scale * kLog2E));
   }
 
@@ -221,7 +239,7 @@ class QueryRow {
           Vector<Sum<T>, N> logits;
 #pragma unroll
           for (int i = 0; i < N; ++i) {
-            logits[i] = group_.dot(query_, pairs[i].key);
+            logits[i] = group_.dot(query_, group_.factor(pairs[i].key));
             if (keys[i] < 0) logits[i] = -INFINITY;
           }
           use(first, keys, logits, pairs);
@@ -236,9 +254,5 @@ class QueryRow {
   bool has_values_;
   Features<Sum<T>> query_;
 };
-
-__device__ inline uint32_t row_length(const Attention& a, const RowGroup& group) {
-  return PatternRow(a.rows, group.example, group.token).size();
-}
 
 }  // namespace jax_prune::cuda

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+
 #include "common/tensor.h"
 
 namespace jax_prune::cuda {
@@ -38,7 +40,8 @@ int max_cluster_blocks(void (*kernel)(Parameters...)) {
   return attributes.ptxVersion >= 90 ? 8 : 1;
 }
 
-// The most dynamic shared memory that a kernel may ask for: every supported card has it.
+// The dynamic shared memory that every supported card has. A kernel that asks for more must always
+// ask for the same.
 constexpr int kMaxSharedBytes = 96 * 1024;
 
 template <class... Parameters, class... Arguments>
@@ -48,8 +51,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   require(grid.blocks <= INT32_MAX, "the input needs more than 2^31 thread blocks");
   if (grid.shared_bytes > 32 * 1024) {
     // Always the same limit, as other threads may launch this kernel at the same time.
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+    const int limit = std::max(kMaxSharedBytes, grid.shared_bytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
@@ -75,11 +78,47 @@ inline void clear_spare_copies(const Tensor& sums, const Groups& groups, cudaStr
 }
 
 __device__ inline char* dynamic_shared_memory() {
-  extern __shared__ uint4 shared_words[];
+  extern __shared__ __align__(1024) uint4 shared_words[];
   return reinterpret_cast<char*>(shared_words);
 }
 
+// Shared memory by its own 32-bit addresses, which tensor cores and asynchronous copies take.
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+template <class T>
+__device__ T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// Keeps a value in its register, where the compiler would compute it again at each use.
+template <class T>
+__device__ T kept(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
+}
+
+// Spares a pointer that comes from memory the slower generic accesses.
+template <class T>
+__device__ T* in_global_memory(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Tells the compiler that all lanes hold this value, so that branches on it keep the warp together.
+template <class T>
+__device__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 

@@ -41,6 +41,11 @@ struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vect
   __device__ T& operator[](int i) { return items[i]; }
   __device__ const T& operator[](int i) const { return items[i]; }
 
+  __device__ void operator+=(const Vector& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) items[i] += other[i];
+  }
+
   __device__ static Vector load(const T* from) { return *reinterpret_cast<const Vector*>(from); }
   __device__ void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
 

@@ -72,7 +72,9 @@ class TileProduct {
           b[i / 2][i % 2] = to_tf32(right(first_column() + i / 2 * 8 + group, term + i % 2 * 4));
         }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) mma_tf32(sums_[i / 4][i % 4], a[i / 4], b[i % 4]);
+        for (int i = 0; i < 8; ++i) {
+          mma<float>(sums_[i / 4][i % 4], a[i / 4], b[i % 4][0], b[i % 4][1]);
+        }
       }
     } else {
 #pragma unroll 4

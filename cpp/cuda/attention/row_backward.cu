@@ -5,12 +5,6 @@
 namespace jax_prune::cuda {
 namespace {
 
-// For each query, the weighted mean of its weights' gradients, which the softmax subtracts.
-template <class T>
-__device__ Sum<T>* means_of(const Attention& a, const AttentionGradients& g, int64_t example) {
-  return reinterpret_cast<Sum<T>*>(a.scratch.data) + example * a.query.size[0];
-}
-
 template <class S>
 struct QueryGradient {
   Features<S> d_query;
@@ -23,7 +17,8 @@ template <class T>
 __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     differentiate_rows(const __grid_constant__ Attention a,
                        const __grid_constant__ AttentionResults results,
-                       const __grid_constant__ AttentionGradients g, RowGrid grid) {
+                       const __grid_constant__ AttentionGradients g,
+                       const __grid_constant__ RowGrid grid) {
   const auto walk = [&](const RowGroup& group) {
     const auto d_out = Tokens<T>(g.d_out, group.example, group).widened(group.token);
     const Sum<T> lse = results.lse.example<Sum<T>>(group.example)[group.token];
@@ -35,19 +30,19 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
 #pragma unroll
           for (int i = 0; i < kPairsInFlight<T>; ++i) {
             const Sum<T> d_logit =
-                exp2(logits[i] - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
+                exp2(at_most(logits[i], lse) - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
             add_scaled(sums.d_query, keys[i] < 0 ? 0 : d_logit, pairs[i].key);
           }
         });
     return sums;
   };
   const auto finish = [&](const RowGroup& group, const QueryGradient<Sum<T>>& sums) {
-    if (group.member == 0) means_of<T>(a, g, group.example)[group.token] = sums.mean;
+    if (group.member == 0) means_of<Sum<T>>(a, group.example)[group.token] = sums.mean;
     if (!g.d_query) return;
     Tokens<T>(g.d_query, group.example, group)
         .store(group.token, scaled(sums.d_query, static_cast<Sum<T>>(a.scale)));
   };
-  walk_rows(grid, [&](const RowGroup& group) { return row_length(a, group); }, walk, finish);
+  walk_rows(grid, a.rows, walk, finish);
 }
 
 template <class S>
@@ -73,12 +68,12 @@ __device__ void walk_column(const Attention& a, const AttentionResults& results,
                             KeyGradients<Sum<T>>& sums) {
   constexpr int N = sizeof(T) < 8 ? 2 : 1;  // two gradients leave fewer registers
   const Masks masks(a, example);
-  const auto key = Tokens<T>(a.key, example, group)[group.token];
+  const auto key = group.factor(Tokens<T>(a.key, example, group)[group.token]);
   const auto value = Tokens<T>(a.value, example, group).widened(group.token);
   const Tokens<T> queries(a.query, example, group), d_outs(g.d_out, example, group);
   const Sum<T>* lses = results.lse.example<Sum<T>>(example);
-  const Sum<T>* means = means_of<T>(a, g, example);
-  PatternRow column(g.columns, example, group.token);
+  const Sum<T>* means = means_of<Sum<T>>(a, example);
+  PatternRow column(g.columns, example, group);
   if (!masks.has_key(group.token)) column.end = column.begin;
 
   column.for_each_batch<N>(
@@ -93,8 +88,8 @@ __device__ void walk_column(const Attention& a, const AttentionResults& results,
         for (int i = 0; i < N; ++i) {
           // Rounded exactly as in the forward pass, or a huge logit would miss its log-sum-exp.
           const auto query =
-              scaled(seen[i].query.template as<Sum<T>>(), static_cast<Sum<T>>(a.scale * kLog2E));
-          const Sum<T> weight = exp2(group.dot(query, key) - seen[i].lse);
+              scaled(group.factor(seen[i].query), static_cast<Sum<T>>(a.scale * kLog2E));
+          const Sum<T> weight = exp2(at_most(group.dot(query, key), seen[i].lse) - seen[i].lse);
           const Sum<T> d_logit = weight * (group.dot(value, seen[i].d_out) - seen[i].mean);
           add_scaled(sums.d_key, tokens[i] < 0 ? 0 : d_logit, query);
           add_scaled(sums.d_value, tokens[i] < 0 ? 0 : weight, seen[i].d_out);
@@ -107,11 +102,8 @@ template <class T>
 __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     differentiate_columns(const __grid_constant__ Attention a,
                           const __grid_constant__ AttentionResults results,
-                          const __grid_constant__ AttentionGradients g, RowGrid grid) {
-  const auto length = [&](const RowGroup& group) {
-    const int64_t first = g.key_groups.first(group.example);
-    return PatternRow(g.columns, first, group.token).size();
-  };
+                          const __grid_constant__ AttentionGradients g,
+                          const __grid_constant__ RowGrid grid) {
   const auto walk = [&](const RowGroup& group) {
     KeyGradients<Sum<T>> sums = {};
     for (int64_t member = 0; member < g.key_groups.members; ++member) {
@@ -126,29 +118,25 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
           .store(group.token, scaled(sums.d_key, static_cast<Sum<T>>(1 / kLog2E)));
     if (g.d_value) Tokens<T>(g.d_value, first, group).store(group.token, sums.d_value);
   };
-  walk_rows(grid, length, walk, finish);
+  walk_rows(grid, g.columns, walk, finish);
 }
 
 }  // namespace
 
-int64_t attention_scratch_bytes(int64_t, int64_t queries, int64_t, int, int64_t, bool is_gradient) {
-  return is_gradient * queries * 8;
+void query_gradient_by_rows(const Attention& a, const AttentionResults& results,
+                            const AttentionGradients& g, const Pass& pass, cudaStream_t stream) {
+  const RowGrid rows(a, pass, a.query.size[0]);
+  visit_float(a.query.dtype, [&](auto element) {
+    launch(differentiate_rows<decltype(element)>, rows.grid(), stream, a, results, g, rows);
+  });
 }
 
-void sparse_attention_grad(const Attention& a, const AttentionResults& results,
-                           const AttentionGradients& g, cudaStream_t stream) {
-  clear_spare_copies(g.d_key, g.key_groups, stream);
-  clear_spare_copies(g.d_value, g.key_groups, stream);
-  const RowGrid rows(a, a.examples, a.query.size[0], a.interleaved);
-  const int64_t key_heads = a.key.stride[0] / std::max<int64_t>(a.key.size[1], 1);
-  const RowGrid columns(a, g.key_groups.count, a.key.size[0], key_heads);
+void key_gradients_by_rows(const Attention& a, const AttentionResults& results,
+                           const AttentionGradients& g, const Pass& pass, cudaStream_t stream) {
+  const RowGrid columns(a, pass, a.key.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
-    using T = decltype(element);
-    require(a.scratch.bytes >= a.examples * a.query.size[0] * int64_t{sizeof(Sum<T>)},
-            "scratch is too small");
-    launch(differentiate_rows<T>, rows.grid(), stream, a, results, g, rows);
-    if (!g.d_key && !g.d_value) return;
-    launch(differentiate_columns<T>, columns.grid(), stream, a, results, g, columns);
+    launch(differentiate_columns<decltype(element)>, columns.grid(), stream, a, results, g,
+           columns);
   });
 }
 

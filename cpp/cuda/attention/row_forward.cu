@@ -60,7 +60,8 @@ __device__ RunningSoftmax<Sum<T>> softmax_of(const QueryRow<T>& row) {
 template <class T>
 __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     attend_rows(const __grid_constant__ Attention a,
-                const __grid_constant__ AttentionResults results, RowGrid grid) {
+                const __grid_constant__ AttentionResults results,
+                const __grid_constant__ RowGrid grid) {
   const auto finish = [&](const RowGroup& group, const RunningSoftmax<Sum<T>>& softmax) {
     const bool is_invalid = a.invalid_rows.example<bool>(group.example)[group.token] &&
                             Masks(a, group.example).has_query(group.token);
@@ -71,16 +72,16 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
         softmax.peak + log2(softmax.divisor());
   };
   walk_rows(
-      grid, [&](const RowGroup& group) { return row_length(a, group); },
-      [&](const RowGroup& group) { return softmax_of(QueryRow<T>(a, group)); }, finish);
+      grid, a.rows, [&](const RowGroup& group) { return softmax_of(QueryRow<T>(a, group)); },
+      finish);
 }
 
 // Computes each logit twice, because the weights' dtype is too coarse to hold it in between.
 template <class T>
 __global__ void __launch_bounds__(kRowThreads)
     weigh_rows(const __grid_constant__ Attention a, const __grid_constant__ Tensor weights,
-               RowGrid grid) {
-  const RowGroup group(grid, threadIdx.x / kWarpSize);
+               const __grid_constant__ RowGrid grid) {
+  const RowGroup group(grid, a.rows, threadIdx.x / kWarpSize);
   const QueryRow<T> row(a, group);
   const auto softmax = softmax_of(row);
   T* own = weights.example<T>(group.example);
@@ -95,16 +96,17 @@ __global__ void __launch_bounds__(kRowThreads)
 
 }  // namespace
 
-void sparse_attention(const Attention& a, const AttentionResults& results, cudaStream_t stream) {
-  const RowGrid rows(a, a.examples, a.query.size[0], a.interleaved);
+void attend_by_rows(const Attention& a, const AttentionResults& results, const Pass& pass,
+                    cudaStream_t stream) {
+  const RowGrid rows(a, pass, a.query.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(attend_rows<decltype(element)>, rows.grid(), stream, a, results, rows);
   });
 }
 
-void sparse_attention_weights(const Attention& a, const Tensor& weights, cudaStream_t stream) {
-  clear(weights, stream);
-  const RowGrid rows(a, a.examples, a.query.size[0], a.interleaved);
+void weigh_by_rows(const Attention& a, const Tensor& weights, const Pass& pass,
+                   cudaStream_t stream) {
+  const RowGrid rows(a, pass, a.query.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(weigh_rows<decltype(element)>, rows.grid(), stream, a, weights, rows);
   });

@@ -1,0 +1,79 @@
+// How the attention kernels divide a problem among themselves.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/attention.h"
+
+namespace jax_prune::cuda {
+
+constexpr int kMaxTiledHeadSize = 128;
+
+// Heads are padded to the next width that has tile kernels.
+constexpr int tile_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64 : 128; }
+
+// A pass over the rows of a pattern, or over its columns. Each window goes to the tile kernel or
+// to the row kernel, and each group of examples adds to one result.
+struct Pass {
+  Groups groups;
+  int64_t interleaved;  // so many groups have their results side by side in memory
+  bool has_tiles = false, has_rows = true;
+  int tile_cost = 0;  // in single pairs
+
+  // The tile kernel cuts each group's list of tiles at equal steps. A window that is longer than a
+  // step is shared by one block for each cut in it, and the last to finish merges their sums.
+  uint32_t cuts = 0, min_step = 1;
+  uint32_t* arrivals = nullptr;  // for each cut; zeros
+  char* parts = nullptr;         // for each cut
+
+  uint32_t together = 1;  // groups whose blocks for one window are neighbours
+
+  HOST_DEVICE bool takes_tiles(const Pattern& pattern, int64_t group, uint32_t window) const {
+    if (!has_rows || !has_tiles) return has_tiles;
+    return pattern.takes_tiles(groups, group, window, tile_cost);
+  }
+};
+
+// What a block hands in for a window that it shares: one or two tiles of sums, and a little more.
+HOST_DEVICE constexpr int64_t part_bytes(int width, int tiles) {
+  return kTileSide * (tiles * width + 16) * sizeof(float);
+}
+
+// The shared memory of a gradient kernel that loads one tile at a time.
+constexpr int least_shared_bytes(int width, int itemsize) {
+  return kTileSide * 4 * width * itemsize + 2048;
+}
+
+// The scratch space of a gradient begins with one sum for each query: the weighted mean of its
+// weights' gradients, which the softmax subtracts.
+template <class S>
+HOST_DEVICE S* means_of(const Attention& a, int64_t example) {
+  return reinterpret_cast<S*>(a.scratch.data) + example * a.query.size[0];
+}
+
+// Tiles and rows add up products in different orders, so a pass may find a huge logit above the
+// log-sum-exp that another has left. NaN stays.
+template <class S>
+HOST_DEVICE S at_most(S logit, S lse) {
+  return logit > lse ? lse : logit;
+}
+
+void attend_by_rows(const Attention& a, const AttentionResults& results, const Pass& pass,
+                    cudaStream_t stream);
+void attend_by_tiles(const Attention& a, const AttentionResults& results, const Pass& pass,
+                     cudaStream_t stream);
+void weigh_by_rows(const Attention& a, const Tensor& weights, const Pass& pass,
+                   cudaStream_t stream);
+
+// These also find the means, which the gradients of keys and values need.
+void query_gradient_by_rows(const Attention& a, const AttentionResults& results,
+                            const AttentionGradients& g, const Pass& pass, cudaStream_t stream);
+void query_gradient_by_tiles(const Attention& a, const AttentionResults& results,
+                             const AttentionGradients& g, const Pass& pass, cudaStream_t stream);
+
+void key_gradients_by_rows(const Attention& a, const AttentionResults& results,
+                           const AttentionGradients& g, const Pass& pass, cudaStream_t stream);
+void key_gradients_by_tiles(const Attention& a, const AttentionResults& results,
+                            const AttentionGradients& g, const Pass& pass, cudaStream_t stream);
+
+}  // namespace jax_prune::cuda
