@@ -37,19 +37,18 @@ struct Pattern {
   Tensor tile_indices;  // [tiles, kTileSide]
   Tensor tile_bitmaps;  // [tiles, kBitmapWords]
   bool all_tiled;       // otherwise a window may have pairs but no tiles
+  Divisor segment_rows, segment_windows;
 
   HOST_DEVICE uint32_t windows() const { return tile_ends.size[0] * tile_ends.size[1]; }
 
   HOST_DEVICE Span rows_of(uint32_t window) const {
-    const uint32_t per_segment = tile_ends.size[1], length = segment_length();
-    const uint32_t segment = window / per_segment;
-    const uint32_t first = segment * length + window % per_segment * kTileSide;
-    return Span::within(first, first + kTileSide, (segment + 1) * length);
+    const uint32_t start = window / segment_windows * segment_rows.value();
+    const uint32_t first = start + window % segment_windows * kTileSide;
+    return Span::within(first, first + kTileSide, start + segment_rows.value());
   }
 
   HOST_DEVICE uint32_t window_of(uint32_t row) const {
-    const uint32_t length = segment_length();
-    return row / length * tile_ends.size[1] + row % length / kTileSide;
+    return row / segment_rows * segment_windows.value() + row % segment_rows / kTileSide;
   }
 
   HOST_DEVICE Span entries_of(int64_t example, Span rows) const {
@@ -75,11 +74,6 @@ struct Pattern {
       gain += pairs - tiles * tile_cost;
     }
     return gain >= 0;
-  }
-
- private:
-  HOST_DEVICE uint32_t segment_length() const {
-    return static_cast<uint32_t>(indptr.size[0] - 1) / static_cast<uint32_t>(tile_ends.size[0]);
   }
 };
 

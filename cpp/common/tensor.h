@@ -1,6 +1,7 @@
 // How kernels see a buffer: a batch of strided examples. Nothing here knows of XLA.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -39,6 +40,27 @@ HOST_DEVICE constexpr int ceil_log2(int64_t n) {
   return log;
 }
 
+// Divides numbers below 2^31 in three instructions, where a GPU's own division takes twenty.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int64_t value)
+      : value_(std::clamp<int64_t>(value, 1, int64_t{1} << 31)), shift_(ceil_log2(value_)) {
+    magic_ = (((uint64_t{1} << shift_) - value_) << 32) / value_ + 1;
+  }
+
+  HOST_DEVICE uint32_t value() const { return value_; }
+
+  HOST_DEVICE friend uint32_t operator/(uint32_t n, const Divisor& by) {
+    return (static_cast<uint32_t>(uint64_t{n} * by.magic_ >> 32) + n) >> by.shift_;
+  }
+
+  HOST_DEVICE friend uint32_t operator%(uint32_t n, const Divisor& by) { return n - n / by * by.value_; }
+
+ private:
+  uint32_t value_ = 1, shift_ = 0, magic_ = 1;
+};
+
 enum class DType : uint8_t { kNone, kBool, kSigned, kUnsigned, kF16, kBF16, kF32, kF64, kOther };
 
 // Maps an example's number to an offset. An axis that is broadcast has stride 0.
@@ -49,10 +71,15 @@ struct BatchMap {
   };
 
   int last = 0;
+  Divisor by_fastest;
   Axis axes[kMaxAxes];  // the fastest first
 
   HOST_DEVICE int64_t operator()(int64_t example) const {
     if (last == 0) return example * axes[0].stride;
+    if (last == 1 && example >> 31 == 0) {
+      const uint32_t number = example;
+      return number % by_fastest * axes[0].stride + number / by_fastest * axes[1].stride;
+    }
     int64_t offset = 0;
     NO_UNROLL for (int a = 0; a != last; ++a) {
       const int64_t rest = static_cast<uint64_t>(example) / axes[a].size;
@@ -73,6 +100,7 @@ struct BatchMap {
     } else {
       require(last + 1 < kMaxAxes, "too many batch axes that broadcast in different ways");
       axes[++last] = {stride, size};
+      by_fastest = Divisor(axes[0].size);
     }
   }
 };

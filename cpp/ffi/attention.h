@@ -22,6 +22,8 @@ inline Pattern read_pattern(const Call& call, const std::string& prefix, int64_t
       call.tensor(prefix + "tile_indices", Element::int32(), {Size(), kTileSide});
   pattern.tile_bitmaps = call.tensor(prefix + "tile_bitmaps", {DType::kUnsigned, 4},
                                      {pattern.tile_indices.size[0], kBitmapWords});
+  pattern.segment_rows = Divisor(rows / segments);
+  pattern.segment_windows = Divisor(windows);
   pattern.all_tiled = call.option<bool>(prefix + "all_tiled");
   return pattern;
 }

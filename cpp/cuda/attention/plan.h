@@ -26,7 +26,8 @@ struct Pass {
   uint32_t* arrivals = nullptr;  // for each cut; zeros
   char* parts = nullptr;         // for each cut
 
-  uint32_t together = 1;  // groups whose blocks for one window are neighbours
+  Divisor together;  // groups whose blocks for one window are neighbours
+  Divisor by_cuts, by_windows;
 
   HOST_DEVICE bool takes_tiles(const Pattern& pattern, int64_t group, uint32_t window) const {
     if (!has_rows || !has_tiles) return has_tiles;
@@ -39,9 +40,11 @@ HOST_DEVICE constexpr int64_t part_bytes(int width, int tiles) {
   return kTileSide * (tiles * width + 16) * sizeof(float);
 }
 
+constexpr int kSharedBytesBesideTiles = 3072;
+
 // The shared memory of a gradient kernel that loads one tile at a time.
 constexpr int least_shared_bytes(int width, int itemsize) {
-  return kTileSide * 4 * width * itemsize + 2048;
+  return kTileSide * 4 * width * itemsize + kSharedBytesBesideTiles;
 }
 
 // The scratch space of a gradient begins with one sum for each query: the weighted mean of its

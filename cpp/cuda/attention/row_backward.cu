@@ -25,15 +25,15 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
     QueryGradient<Sum<T>> sums = {};
     sums.mean = group.dot(d_out, Tokens<T>(results.out, group.example, group)[group.token]);
     if (!g.d_query) return sums;
-    QueryRow<T>(a, group).for_each_batch(
-        [&](uint32_t, const auto& keys, const auto& logits, const auto& pairs) {
+    QueryRow<T>(a, group).for_each_batch([&](uint32_t, const auto& keys, const auto& logits,
+                                             const auto& pairs) {
 #pragma unroll
-          for (int i = 0; i < kPairsInFlight<T>; ++i) {
-            const Sum<T> d_logit =
-                exp2(at_most(logits[i], lse) - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
-            add_scaled(sums.d_query, keys[i] < 0 ? 0 : d_logit, pairs[i].key);
-          }
-        });
+      for (int i = 0; i < kPairsInFlight<T>; ++i) {
+        const Sum<T> d_logit =
+            exp2(at_most(logits[i], lse) - lse) * (group.dot(d_out, pairs[i].value) - sums.mean);
+        add_scaled(sums.d_query, keys[i] < 0 ? 0 : d_logit, pairs[i].key);
+      }
+    });
     return sums;
   };
   const auto finish = [&](const RowGroup& group, const QueryGradient<Sum<T>>& sums) {

@@ -67,10 +67,11 @@ Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t width, const 
   pass.has_tiles = true;
   pass.tile_cost = env("COST", 0);
   pass.has_rows = !pattern.all_tiled || pass.tile_cost > kTileSide;
-  pass.together =
-      env("TOG", std::min(ceil_div(int64_t{Tuning::kLineBytes}, row_bytes), pass.interleaved));
+  pass.together = Divisor(env("TOG", std::min(ceil_div(int64_t{Tuning::kLineBytes}, row_bytes), pass.interleaved)));
   pass.cuts = std::min(cuts_for(groups.count, groups.members, pattern.tile_indices.size[0], width),
                        max_cuts / groups.count);
+  pass.by_cuts = Divisor(pass.cuts);
+  pass.by_windows = Divisor(pattern.windows());
   // Parts are merged one after the other, so they should be no more than each has tiles.
   const int64_t balanced = std::sqrt(ceil_div(width, kTileSide) * groups.members);
   pass.min_step = ceil_div(std::max<int64_t>(balanced, Tuning::kMinStep), groups.members);

@@ -16,14 +16,16 @@ struct Gradients {
   }
 };
 
+enum QuerySum { kLse, kMean };
+
 __device__ bool is_huge(float lse) { return fabsf(lse) > kHugeLogit && lse != kNoKeys; }
 
 // The weights of a tile and the gradients of its logits, from both of a window's own tiles.
-// `sums_of(i)` belongs to the query of sum i.
-template <class Walk, class Prefetch, class SumsOf>
+// `sum_of(which, i)` belongs to the query of sum i.
+template <class Walk, class Prefetch, class SumOf>
 __device__ void differentiate_softmax(const Walk& walk, const typename Walk::Stage& stage,
                                       Cells cells, float scale, bool has_huge, Prefetch prefetch,
-                                      SumsOf sums_of, TileSums<kTileSide>& weights,
+                                      SumOf sum_of, TileSums<kTileSide>& weights,
                                       TileSums<kTileSide>& d_logits) {
   Logits logits{.scale = scale};
   start_product(logits.products, walk.own_tile(0), stage.first);
@@ -35,26 +37,26 @@ __device__ void differentiate_softmax(const Walk& walk, const typename Walk::Sta
     logits.round();
 #pragma unroll
     for (int i = 0; i < kTileSide / 2; ++i)
-      logits.products[i] = at_most(logits.products[i], sums_of(i).lse);
+      logits.products[i] = at_most(logits.products[i], sum_of(kLse, i));
   }
 #pragma unroll
-  for (int i = 0; i < kTileSide / 2; ++i) weights[i] = logits.weight(i, sums_of(i).lse);
+  for (int i = 0; i < kTileSide / 2; ++i) weights[i] = logits.weight(i, sum_of(kLse, i));
   wait_for(d_logits);
 #pragma unroll
   for (int i = 0; i < kTileSide / 2; ++i)
-    d_logits[i] = weights[i] * (d_logits[i] - sums_of(i).mean);
+    d_logits[i] = weights[i] * (d_logits[i] - sum_of(kMean, i));
 }
 
 // For the four lanes of a row.
 template <class T, int kWidth>
-__device__ float dot_rows(Matrix<T> a, Matrix<T> b, uint32_t row, bool exists) {
+__device__ float dot_rows(Matrix<T> a, Matrix<T> b, uint32_t row) {
   constexpr int kChunk = kVectorBytes / sizeof(T);
   float sum = 0;
 #pragma unroll
   for (int first = 0; first < kWidth * sizeof(T); first += 4 * kVectorBytes) {
     const int byte = first + lane() % 4 * kVectorBytes;
     Packed<T, kChunk> left, right;
-    if (exists && byte < a.row_bytes) {
+    if (byte < a.row_bytes) {
       left.load(0, a.at(row, byte));
       right.load(0, b.at(row, byte));
     }
@@ -89,29 +91,31 @@ __global__ void __launch_bounds__(kTileThreads, QB)
   using Walk = QueryWalk<T, kWidth>;
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
-  Walk walk(a, a.rows, g.d_out, results.lse, task.group, task.rows,
-            g.d_query ? task.tiles() : Span{});
+  const WalkArrays arrays{{&a.query, &g.d_out}, {&a.key, &a.value}, {&g.d_query, &results.out}};
+  Walk walk(a, a.rows, arrays, results.lse, task.group, task.rows, g.d_query ? task.tiles() : Span{});
 
-  QuerySums sums[2];
+  const auto& found = walk.shared();
+  float sums[2][2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t row = min(task.rows.begin + row_of_half(half), task.rows.end - 1);
+    sums[kLse][half] = in_global_memory(found.all_query_sums[kLse])[row];
+    sums[kMean][half] = dot_rows<T, kWidth>(found.own[1], found.results[1], row);
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint32_t row = task.rows.begin + row_of_half(half);
-    const bool exists = row < task.rows.end;
-    sums[half].lse = exists ? results.lse.example<float>(task.group)[row] : kNoKeys;
-    sums[half].mean =
-        dot_rows<T, kWidth>({g.d_out, task.group}, {results.out, task.group}, row, exists);
-    if (exists && task.is_first_part() && lane() % 4 == 0) {
-      means_of<float>(a, task.group)[row] = sums[half].mean;
+    if (row < task.rows.end && task.is_first_part() && lane() % 4 == 0) {
+      in_global_memory(found.all_query_sums[kMean])[row] = sums[kMean][half];
     }
   }
 
-  const bool has_huge = is_huge(sums[0].lse) || is_huge(sums[1].lse);
+  const bool has_huge = is_huge(sums[kLse][0]) || is_huge(sums[kLse][1]);
   Gradients<kWidth, 1> gradients;
-  auto& [d_query] = gradients.sums;
   walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
     TileSums<kTileSide> weights, d_logits;
-    const auto sums_of = [&](int i) { return sums[half_of(i)]; };
-    differentiate_softmax(walk, stage, cells, scale, has_huge, prefetch, sums_of, weights,
+    const auto sum_of = [&](QuerySum which, int i) { return sums[which][half_of(i)]; };
+    differentiate_softmax(walk, stage, cells, scale, has_huge, prefetch, sum_of, weights,
                           d_logits);
     auto factor = as_factor<T>(d_logits);
     start_adding_product(gradients.sums[0], factor, stage.first);
@@ -119,8 +123,7 @@ __global__ void __launch_bounds__(kTileThreads, QB)
   });
   if (!g.d_query || !task.merge_parts(gradients)) return;
   const float factor = a.scale;
-  store_window({g.d_query, task.group}, task.rows, walk.own_tile(0), d_query,
-               [&](float sum, int half) { return sums[half].lse == kNoKeys ? 0 : sum * factor; });
+  walk.store(0, gradients.sums[0], {sums[kLse][0] == kNoKeys ? 0 : factor, sums[kLse][1] == kNoKeys ? 0 : factor});
 }
 
 template <class T, int kWidth>
@@ -138,19 +141,20 @@ __global__ void __launch_bounds__(kTileThreads, KB)
   if (!task.exists()) return;
   Gradients<kWidth, 2> gradients;
   task.for_each_member([&](int64_t example, Span tiles) {
-    Walk walk(a, g.columns, g.d_out, results.lse, example, task.rows, tiles);
+    const WalkArrays arrays{{&a.key, &a.value}, {&a.query, &g.d_out}, {&g.d_key, &g.d_value}};
+    Walk walk(a, g.columns, arrays, results.lse, example, task.rows, tiles);
     // Members may differ in their key masks, so a padded key cannot wait to be cleared at the end.
     Cells present = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (walk.has_row(task.rows.begin + row_of_half(half))) present |= cells_of_half(half);
+      if (walk.is_present(task.rows.begin + row_of_half(half))) present |= cells_of_half(half);
     }
     walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
       TileSums<kTileSide> weights, d_logits;
-      const auto sums_of = [&](int i) { return stage.sums[column_of(i)]; };
+      const auto sum_of = [&](QuerySum which, int i) { return stage.query_sum(which, i); };
       const bool has_huge =
-          is_huge(stage.sums[lane()].lse) | is_huge(stage.sums[kWarpSize + lane()].lse);
-      differentiate_softmax(walk, stage, cells & present, scale, has_huge, prefetch, sums_of,
+          is_huge(stage.query_sums[kLse][2 * lane()]) | is_huge(stage.query_sums[kLse][2 * lane() + 1]);
+      differentiate_softmax(walk, stage, cells & present, scale, has_huge, prefetch, sum_of,
                             weights, d_logits);
       auto key_factor = as_factor<T>(d_logits), value_factor = as_factor<T>(weights);
       start_adding_product(gradients.sums[0], key_factor, stage.first);
@@ -161,14 +165,9 @@ __global__ void __launch_bounds__(kTileThreads, KB)
   });
   if (!task.merge_parts(gradients)) return;
 
-  const int64_t first = pass.groups.first(task.group);
-  const auto store = [&](const Tensor& to, int which, float factor) {
-    if (!to) return;
-    store_window({to, first}, task.rows, SharedTile<T, kWidth>::number(which),
-                 gradients.sums[which], [&](float sum, int) { return sum * factor; });
-  };
-  store(g.d_key, 0, a.scale);
-  store(g.d_value, 1, 1);
+  const float factor = a.scale;
+  if (g.d_key) Walk::store(0, gradients.sums[0], {factor, factor});
+  if (g.d_value) Walk::store(1, gradients.sums[1], {1, 1});
 }
 
 }  // namespace

@@ -18,8 +18,7 @@ struct RunningSoftmax {
   float peak[2] = {kNoKeys, kNoKeys};
   Cells needs_maximum = ~0u;  // the rows whose peak is missing or huge
 
-  // The weights, which the caller then multiplies with the values.
-  __device__ TileFactor<T> add(Logits& logits, Cells cells) {
+  __device__ TileFactor<T> weigh(Logits& logits, Cells cells) {
     logits.keep(cells);
     TileFactor<T> factor;
     TileSums<kTileSide> weights;
@@ -34,12 +33,6 @@ struct RunningSoftmax {
       for (const uint32_t word : factor.items) bits |= word;
       if (!__any_sync(kAllLanes, bits & kReachesTwo) || is_safe) break;
     }
-#ifdef ADDS
-#pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) totals[2 * half_of(i)] += weights[i];
-#else
-    add_rows<T>(totals, factor);  // NaN stays there
-#endif
     return factor;
   }
 
@@ -98,47 +91,46 @@ __global__ void __launch_bounds__(kTileThreads, FB)
                  const __grid_constant__ Pass pass, float scale) {
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
-  Walk<T, kWidth> walk(a, a.rows, results.out, results.lse, task.group, task.rows, task.tiles());
-  const auto queries = walk.own_tile(0);
+  const WalkArrays arrays{{&a.query}, {&a.key, &a.value}, {&results.out}};
+  Walk<T, kWidth> walk(a, a.rows, arrays, results.lse, task.group, task.rows, task.tiles());
   RunningSoftmax<T, kWidth> softmax;
   static_assert(sizeof(softmax) * kTileThreads <= part_bytes(kWidth, 1));
 
-  bool is_present[2], is_invalid[2];
+  // Read now, while the first tile is on its way.
+  uint32_t present = 0, invalid = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint32_t row = task.rows.begin + row_of_half(half);
-    is_present[half] = walk.has_row(row);
-    is_invalid[half] = is_present[half] && a.invalid_rows.example<bool>(task.group)[row];
+    invalid |= in_global_memory(walk.shared().invalid_rows)[min(row, task.rows.end - 1)] << half;
+    present |= walk.is_present(row) << half;
   }
+  const uint32_t flags = kept(present | (present & invalid) << 2);
 
   walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
-#ifdef NOMATH
-    prefetch();
-    return;
-#endif
     Logits logits{.scale = scale};
-    start_product(logits.products, queries, stage.first);
+    start_product(logits.products, walk.own_tile(0), stage.first);
     prefetch();
     wait_for(logits.products);
-    auto weights = softmax.add(logits, cells);
+    auto weights = softmax.weigh(logits, cells);
+    start_adding_rows<T>(softmax.totals, weights, walk.ones());  // NaN stays there
     start_adding_product(softmax.out, weights, stage.second);
+    wait_for(softmax.totals);
     wait_for(softmax.out);
   });
   if (!task.merge_parts(softmax)) return;
 
+  const Span rows = walk.shared().rows;
   float factors[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint32_t row = task.rows.begin + row_of_half(half);
+    const uint32_t row = rows.begin + row_of_half(half);
     const float total = softmax.total(half);
-    const bool has_keys = is_present[half] && total != 0;
-    factors[half] = is_invalid[half] ? NAN : has_keys ? __fdividef(1, total) : 0;
-    if (row >= task.rows.end || lane() % 4 != 0) continue;
-    results.lse.example<float>(task.group)[row] =
-        has_keys ? softmax.peak[half] + log2f(total) : kNoKeys;
+    const bool has_keys = (flags >> half & 1) && total != 0;
+    factors[half] = flags >> half & 4 ? NAN : has_keys ? __fdividef(1, total) : 0;
+    const float lse = has_keys ? softmax.peak[half] + __log2f(total) : kNoKeys;
+    if (row < rows.end && lane() % 4 == 0) in_global_memory(walk.shared().all_query_sums[0])[row] = lse;
   }
-  store_window({results.out, task.group}, task.rows, queries, softmax.out,
-               [&](float sum, int half) { return factors[half] == 0 ? 0 : sum * factors[half]; });
+  walk.store(0, softmax.out, factors);
 }
 
 }  // namespace

@@ -34,29 +34,29 @@ class TileTask {
   static int64_t blocks(const Pattern& pattern, const Pass& pass) {
     if (!pattern.windows()) return 0;
     return pass.groups.count * pass.cuts +
-           round_up(pass.groups.count, pass.together) * pattern.windows();
+           round_up(pass.groups.count, pass.together.value()) * pattern.windows();
   }
 
   __device__ TileTask(const Pattern& pattern, const Pass& pass, bool last_first)
       : pattern_(pattern), pass_(pass) {
-    const uint32_t windows = pattern.windows(), cut_blocks = pass.groups.count * pass.cuts;
+    const uint32_t windows = pass.by_windows.value(), cut_blocks = pass.groups.count * pass.cuts;
     const bool is_cut = blockIdx.x < cut_blocks;
     if (is_cut) {
-      group = blockIdx.x / pass.cuts;
+      group = blockIdx.x / pass.by_cuts;
     } else {
       const uint32_t block = blockIdx.x - cut_blocks, rest = block / pass.together;
-      group = rest / windows * pass.together + block % pass.together;
-      window_ = last_first ? windows - 1 - rest % windows : rest % windows;
+      group = rest / pass.by_windows * pass.together.value() + block % pass.together;
+      window_ = last_first ? windows - 1 - rest % pass.by_windows : rest % pass.by_windows;
       if (group >= pass.groups.count) return;
     }
     if (pass.cuts) {
       // The first member's tiles stand for those of all.
       const int64_t first = pass.groups.first(group);
       const uint32_t total = pattern.tiles_of(first, windows - 1).end;
-      const uint32_t cut = blockIdx.x % pass.cuts;
+      const uint32_t cut = blockIdx.x % pass.by_cuts;
       if (is_cut) window_ = 0;
       Span tiles = pattern.tiles_of(first, window_);
-      const uint32_t step = max(ceil_div(total, pass.cuts), pass.min_step);
+      const uint32_t step = max((total + pass.cuts - 1) / pass.by_cuts, pass.min_step);
       if (is_cut) {
         window_ = find_window(pattern.tile_ends.example<uint32_t>(first), windows, cut * step);
         tiles = pattern.tiles_of(first, window_);
@@ -78,8 +78,8 @@ class TileTask {
   __device__ void for_each_member(Visitor visit) const {
     // The part's share, in units of which a member has `parts_`.
     const uint64_t begin = pass_.groups.members * part_, end = begin + pass_.groups.members;
-    const uint32_t first = uniform<uint32_t>(begin / parts_);
-    const uint32_t count = uniform<uint32_t>(ceil_div(end, parts_)) - first;
+    const uint32_t first = uniform<uint32_t>(parts_ == 1 ? 0 : begin / parts_);
+    const uint32_t count = uniform<uint32_t>(parts_ == 1 ? end : ceil_div(end, parts_)) - first;
     for (uint32_t i = 0; i < count; ++i) {
       const uint64_t start = uint64_t{first + i} * parts_;
       const int64_t example = pass_.groups.example(group, first + i);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cstddef>
 
 #include "cuda/attention/tile_task.cuh"
 #include "cuda/common/tile_math.cuh"
@@ -38,7 +39,7 @@ struct Logits {
 
   __device__ void round() {
 #pragma unroll
-    for (float& product : products.items) product *= scale;
+    for (float& product : products.items) product = __fmul_rn(product, scale);
     scale = 1;
   }
 
@@ -58,9 +59,9 @@ struct WalkShape {
   bool of_columns;  // a window of keys, whose tiles gather queries
 };
 
-// What a walk over columns also needs of each gathered query.
-struct alignas(8) QuerySums {
-  float lse, mean;
+// The arrays that a kernel reads or writes by rows. Some may be null.
+struct WalkArrays {
+  const Tensor *own[2], *gathered[2], *results[2];
 };
 
 template <class T, int kWidth, WalkShape kShape>
@@ -68,80 +69,77 @@ class TileWalk {
  public:
   using Tile = SharedTile<T, kWidth>;
 
-  // Where the example's arrays are. What few tiles need stays in shared memory.
-  struct Sources {
-    Matrix<T> own[2], gathered[2];
-    const uint32_t *indices, *bitmaps;
-    const float* query_sums[2];
+  // What follows the tiles in shared memory. Registers are for the sums.
+  struct Shared {
+    uint32_t ones[kWarpSize];
+    Cells cells[2][kTileThreads];
+    // The log-sum-exp and the mean of gathered queries; see `place_of`.
+    float query_sums[kShape.of_columns ? kShape.stages : 1][2][kTileSide];
+    // Where the example's arrays are.
+    Matrix<T> own[2], gathered[2], results[2];
+    float* all_query_sums[2];
+    const bool* invalid_rows;
     Span rows;
     Masks masks;
   };
 
   static constexpr int kTileBytes = (kShape.own_tiles + 2 * kShape.stages) * Tile::kBytes;
-  static constexpr int kSumsBytes =
-      kShape.of_columns * kShape.stages * kTileSide * sizeof(QuerySums);
-  static constexpr int kSharedBytes = kTileBytes + kSumsBytes + sizeof(Sources);
+  static constexpr int kSharedBytes = kTileBytes + sizeof(Shared);
+  static_assert(sizeof(Shared) <= kSharedBytesBesideTiles);
 
   // Keys and values, or queries and the output's gradient.
   struct Stage {
     Tile first, second;
-    const QuerySums* sums;
+    const float (&query_sums)[2][kTileSide];
+
+    // For the query of a thread's sum `i`.
+    __device__ float query_sum(int which, int i) const {
+      return Vector<float, 4>::load(&query_sums[which][i / 8 * 16 + lane() % 4 * 4])[i / 4 % 2 * 2 + i % 2];
+    }
   };
 
-  __device__ Tile own_tile(uint32_t i) const { return {shared_ + i * Tile::kBytes}; }
-
-  // Starts to load. `d_out` and `lse` are read only where the shape has a place for them.
-  __device__ TileWalk(const Attention& a, const Pattern& pattern, const Tensor& d_out,
+  // Starts to load.
+  __device__ TileWalk(const Attention& a, const Pattern& pattern, const WalkArrays& arrays,
                       const Tensor& lse, int64_t example, Span rows, Span tiles)
       : a_(a), left_(tiles.size()) {
-    Sources& found = sources();
-    Matrix<T>* by_query = kShape.of_columns ? found.gathered : found.own;
-    Matrix<T>* by_key = kShape.of_columns ? found.own : found.gathered;
-    // Finding an example takes divisions, so each warp does a few.
-    if (threadIdx.x == 0) {
-      by_query[0] = {a.query, example};
-      if constexpr (kShape.own_tiles == 2) by_query[1] = {d_out, example};
-    } else if (threadIdx.x == kWarpSize) {
-      by_key[0] = {a.key, example};
-      found.rows = rows;
-      if (a.has_masks) found.masks = {a, example};
-    } else if (threadIdx.x == 2 * kWarpSize) {
-      by_key[1] = {a.value, example};
-    } else if (threadIdx.x == 3 * kWarpSize) {
-      found.indices = pattern.tile_indices.example<uint32_t>(example);
-      found.bitmaps = pattern.tile_bitmaps.example<uint32_t>(example);
-      found.query_sums[0] = lse.example<float>(example);
-      found.query_sums[1] = means_of<float>(a, example);
-    }
+    const uint64_t first = tiles.begin;
+    indices_ = kept(pattern.tile_indices.example<uint32_t>(example) + first * kTileSide + Tile::own_row(0));
+    bitmap_ = kept(pattern.tile_bitmaps.example<uint32_t>(example) + first * kBitmapWords +
+                   threadIdx.x % 4 * 32 + threadIdx.x / 4);
+    if (left_ > 0) read_columns();
+    find_arrays(arrays, lse, example, rows);
     __syncthreads();
 
-    const uint64_t first = tiles.begin;
-    indices_ = kept(found.indices + first * kTileSide + Tile::own_row(0));
-    bitmap_ = kept(found.bitmaps + first * kBitmapWords + threadIdx.x % 4 * 32 + threadIdx.x / 4);
-    if (left_ > 0) read_ahead();
     OwnRows own;
 #pragma unroll
-    for (int pass = 0; pass < Tile::kPasses; ++pass) {
-      const uint32_t row = rows.begin + Tile::own_row(pass);
-      own[pass] = has_row(row) ? row : kNone;
+    for (int pass = 0; pass < Tile::kPasses; ++pass) own[pass] = rows.begin + Tile::own_row(pass);
+    if (a.has_masks) {
+#pragma unroll
+      for (uint32_t& row : own.items) row = is_present(row) ? row : kNone;
     }
 #pragma unroll
-    for (int i = 0; i < kShape.own_tiles; ++i) own_tile(i).gather({found.own[i], rows.end}, own);
+    for (int i = 0; i < kShape.own_tiles; ++i) {
+      own_tile(i).gather({shared().own[i], rows.end}, own, own_offset_);
+    }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) gathered_[i] = {found.gathered[i], columns()};
-    skip_masked();
+    for (int i = 0; i < 2; ++i) gathered_[i] = {shared().gathered[i], columns()};
+    skip_masked(0);
     fetch(0);
   }
 
-  // Whether one of the window's tokens exists and is no padding.
-  __device__ bool has_row(uint32_t row) const {
-    if (row >= sources().rows.end) return false;
-    const Masks& masks = sources().masks;
-    return !a_.has_masks || (kShape.of_columns ? masks.has_key(row) : masks.has_query(row));
+  __device__ Tile own_tile(uint32_t i) const { return {start_ + i * Tile::kBytes}; }
+  __device__ Shared& shared() const { return *shared_pointer<Shared>(start_ + kTileBytes); }
+  __device__ uint32_t ones() const { return address_of(offsetof(Shared, ones)); }
+
+  // Whether a row lies in the window and is no padding.
+  __device__ bool is_present(uint32_t row) const {
+    const Masks& masks = shared().masks;
+    return row < shared().rows.end &&
+           (!a_.has_masks || (kShape.of_columns ? masks.has_key(row) : masks.has_query(row)));
   }
 
   // Calls `use(stage, cells, prefetch)` for each tile. `use` calls `prefetch` once, when it has
-  // started its first products. Afterwards the shared memory is free.
+  // started its first products.
   template <class Use>
   __device__ void for_each_tile(Use use) {
     if constexpr (sizeof(T) == 4) {
@@ -149,98 +147,136 @@ class TileWalk {
 #pragma unroll
       for (int i = 0; i < kShape.own_tiles; ++i) own_tile(i).round_for_tensor_cores();
     }
-    for (uint32_t number = 0; is_fetched_; number = (number + 1) % kShape.stages) {
-      const Stage stage = stage_of(number);
-      skip_masked();
+    for (uint32_t turn = 0; is_fetched_; turn ^= 1) {
+      const Stage stage = stage_of(turn);
+      skip_masked(turn ^ 1);
       wait_for_copies();
       stage.first.round_for_tensor_cores();
       stage.second.round_for_tensor_cores();
       publish_tiles();
-      use(stage, Cells{cells_}, [&] {
-        if constexpr (kShape.stages > 1) fetch((number + 1) % kShape.stages);
+      use(stage, Cells{shared().cells[turn][threadIdx.x]}, [&] {
+        if constexpr (kShape.stages > 1) fetch(turn ^ 1);
       });
       if constexpr (kShape.stages == 1) {
         __syncthreads();
-        fetch(0);
+        fetch(turn ^ 1);
       }
     }
     wait_for_copies();
     __syncthreads();
   }
 
+  // Writes a result of the last walk through a tile, so that whole sectors leave.
+  __device__ static void store(int which, const TileSums<kWidth>& sums, const float (&factors)[2]) {
+    const Tile tile = Tile::number(which);
+    const auto& found = *reinterpret_cast<Shared*>(dynamic_shared_memory() + kTileBytes);
+    put(tile, sums, factors);
+    __syncthreads();
+    tile.store(found.results[which], found.rows.begin, found.rows.size());
+  }
+
  private:
   using OwnRows = typename Tile::OwnRows;
   static constexpr uint32_t kNone = ~0u;
 
-  __device__ static Sources& sources() {
-    return *reinterpret_cast<Sources*>(dynamic_shared_memory() + kTileBytes + kSumsBytes);
-  }
-
   __device__ uint32_t columns() const { return (kShape.of_columns ? a_.query : a_.key).size[0]; }
+  __device__ uint32_t address_of(uint32_t offset) const { return start_ + kTileBytes + offset; }
 
-  __device__ uint32_t sums_address(uint32_t stage) const {
-    return shared_ + kTileBytes + stage * kTileSide * sizeof(QuerySums);
+  // Where a slot's query sums stand, so that one load gives a thread four of its columns.
+  __device__ static uint32_t place_of(uint32_t slot) {
+    return slot / 16 * 16 + slot / 2 % 4 * 4 + slot / 8 % 2 * 2 + slot % 2;
   }
 
-  __device__ Stage stage_of(uint32_t number) const {
-    const uint32_t first = kShape.own_tiles + 2 * number;
-    return {own_tile(first), own_tile(first + 1), shared_pointer<QuerySums>(sums_address(number))};
+  __device__ Stage stage_of(uint32_t turn) const {
+    const uint32_t number = turn % kShape.stages, first = kShape.own_tiles + 2 * number;
+    return {own_tile(first), own_tile(first + 1), shared().query_sums[kShape.of_columns * number]};
   }
 
-  // Reads the plan of the next tile, one step before its rows can be asked for.
-  __device__ void read_ahead() {
+  // Each warp finds a few.
+  __device__ void find_arrays(const WalkArrays& arrays, const Tensor& lse, int64_t example, Span rows) {
+    Shared& found = shared();
+    const auto find = [&](Matrix<T>& matrix, const Tensor* tensor) {
+      if (tensor) matrix = {*tensor, example};
+    };
+    const uint32_t warp = uniform(threadIdx.x / kWarpSize);
+    if (warp == 0) found.ones[lane()] = word_of_ones<T>();
+    if (lane() != 0) return;
+    if (warp == 0) {
+      find(found.own[0], arrays.own[0]);
+      find(found.own[1], arrays.own[1]);
+    } else if (warp == 1) {
+      find(found.gathered[0], arrays.gathered[0]);
+      find(found.results[0], arrays.results[0]);
+    } else if (warp == 2) {
+      find(found.gathered[1], arrays.gathered[1]);
+      find(found.results[1], arrays.results[1]);
+    } else {
+      found.rows = rows;
+      found.all_query_sums[0] = lse.example<float>(example);
+      if (kShape.own_tiles == 2) found.all_query_sums[1] = means_of<float>(a_, example);
+      if (kShape.own_tiles == 1) found.invalid_rows = a_.invalid_rows.example<bool>(example);
+      if (a_.has_masks) found.masks = {a_, example};
+    }
+  }
+
+  // One step before the rows can be asked for.
+  __device__ void read_columns() {
 #pragma unroll
     for (int pass = 0; pass < Tile::kPasses; ++pass) {
-      next_columns_[pass] = __ldg(indices_ + pass * Tile::kPassRows);
+      next_columns_[pass] = in_global_memory(indices_)[pass * Tile::kPassRows];
     }
-    next_cells_ = __ldg(bitmap_);
   }
 
+  // After the last tile it reads that again: a condition would make the warp wait for the loads.
   __device__ void move_on() {
-    if (--left_ == 0) return;
-    indices_ += kTileSide;
-    bitmap_ += kBitmapWords;
-    read_ahead();
+    const uint32_t step = --left_ > 0;
+    indices_ += step * kTileSide;
+    bitmap_ += step * kBitmapWords;
+    read_columns();
   }
 
   // Moves on to a tile of which the masks leave something. Call it while few registers are in use.
-  __device__ void skip_masked() {
+  __device__ void skip_masked(uint32_t turn) {
     if (!a_.has_masks) return;
-    while (left_ > 0 && !apply_masks()) move_on();
-  }
-
-  // Starts to load the next tile, if there is one.
-  __device__ void fetch(uint32_t number) {
-    is_fetched_ = left_ > 0;
-    if (!is_fetched_) return;
-#ifndef NOLOAD
-    gather(number);
-#endif
-    cells_ = next_cells_;
-    move_on();
-  }
-
-  __device__ void gather(uint32_t number) const {
-    const Stage stage = stage_of(number);
-    stage.first.gather(gathered_[0], next_columns_, own_offset_);
-    stage.second.gather(gathered_[1], next_columns_, own_offset_);
-    if constexpr (kShape.of_columns) {
-      // The threads that share some rows each take one of their sums.
-      static_assert(Tile::kRowThreads == 2 * Tile::kPasses);
-      const uint32_t pass = threadIdx.x % Tile::kRowThreads / 2, which = threadIdx.x % 2;
-      uint32_t query = next_columns_[0];
-#pragma unroll
-      for (int i = 1; i < Tile::kPasses; ++i) query = pass == i ? next_columns_[i] : query;
-      start_copy<sizeof(float)>(
-          sums_address(number) + (2 * Tile::own_row(pass) + which) * sizeof(float),
-          sources().query_sums[which] + query, query < columns());
+    for (; left_ > 0; move_on()) {
+      Cells cells = *in_global_memory(bitmap_);
+      if (!apply_masks(cells)) continue;
+      shared().cells[turn][threadIdx.x] = cells;
+      return;
     }
   }
 
+  // Starts to load the next tile, if there is one.
+  __device__ void fetch(uint32_t turn) {
+    is_fetched_ = left_ > 0;
+    if (!is_fetched_) return;
+    const Stage stage = stage_of(turn);
+    stage.first.gather(gathered_[0], next_columns_, own_offset_);
+    stage.second.gather(gathered_[1], next_columns_, own_offset_);
+    if (!a_.has_masks) {
+      const uint32_t word = turn * kTileThreads + threadIdx.x;
+      start_copy<sizeof(Cells)>(address_of(offsetof(Shared, cells) + word * sizeof(Cells)), bitmap_, true);
+    }
+    if constexpr (kShape.of_columns) fetch_query_sums(turn % kShape.stages);
+    move_on();
+  }
+
+  // The threads that share some rows each take one of their sums.
+  __device__ void fetch_query_sums(uint32_t stage) const {
+    static_assert(Tile::kRowThreads == 2 * Tile::kPasses);
+    const uint32_t pass = threadIdx.x % Tile::kRowThreads / 2, which = threadIdx.x % 2;
+    uint32_t query = next_columns_[0];
+#pragma unroll
+    for (int i = 1; i < Tile::kPasses; ++i) query = pass == i ? next_columns_[i] : query;
+    const uint32_t place = stage * 2 * kTileSide + own_place_;
+    start_copy<sizeof(float)>(address_of(offsetof(Shared, query_sums) + place * sizeof(float)),
+                              shared().all_query_sums[which] + query, query < columns());
+  }
+
   // Drops the next tile's columns and cells that the masks refuse. Tells whether a column is left.
-  __device__ bool apply_masks() {
-    const Masks masks = sources().masks;
-    const Span rows = sources().rows;
+  __device__ bool apply_masks(Cells& cells) {
+    const Masks masks = shared().masks;
+    const Span rows = shared().rows;
     const auto reaches = [&](int32_t row, int32_t column) {
       return kShape.of_columns ? masks.reaches(column, row) : masks.reaches(row, column);
     };
@@ -252,7 +288,7 @@ class TileWalk {
       listed[half] = kNone;
       if (column >= columns()) continue;
       const bool exists =
-          kShape.of_columns ? sources().query_sums[0][column] != kNoKeys : masks.has_key(column);
+          kShape.of_columns ? shared().all_query_sums[0][column] != kNoKeys : masks.has_key(column);
       const bool first = reaches(rows.begin, column), last = reaches(rows.end - 1, column);
       is_thinned |= !(exists && first && last);
       if (exists && (first || last)) listed[half] = column;
@@ -264,11 +300,11 @@ class TileWalk {
       next_columns_[pass] =
           __shfl_sync(kAllLanes, listed[pass * Tile::kPassRows / kWarpSize], Tile::own_row(pass));
     }
-    keep_cells(listed, [&](uint32_t row, uint32_t column) {
+    keep_cells(cells, listed, [&](uint32_t row, uint32_t column) {
       return (column != kNone) & reaches(row, column);
     });
     if (!a_.mask) return true;
-    keep_cells(listed, [&](uint32_t row, uint32_t column) {
+    keep_cells(cells, listed, [&](uint32_t row, uint32_t column) {
       // Loads that need no branch are all in flight at once.
       row = min(row, rows.end - 1);
       column = min(column, columns() - 1);
@@ -278,8 +314,8 @@ class TileWalk {
   }
 
   template <class Allows>
-  __device__ void keep_cells(const uint32_t (&listed)[2], Allows allows) {
-    const uint32_t row = sources().rows.begin + row_of_half(0);
+  __device__ void keep_cells(Cells& cells, const uint32_t (&listed)[2], Allows allows) {
+    const uint32_t row = shared().rows.begin + row_of_half(0);
 #pragma unroll 1
     for (int first = 0; first < kTileSide / 2; first += 16) {
       Cells refused = 0;
@@ -290,33 +326,22 @@ class TileWalk {
         if (!allows(row, column)) refused |= 1 << i;
         if (!allows(row + 8, column)) refused |= 4 << i;
       }
-      next_cells_ &= ~(refused << first);
+      cells &= ~(refused << first);
     }
   }
 
   const Attention& a_;
-  const uint32_t shared_ = uniform(Tile::number(0).address);
+  const uint32_t start_ = uniform(Tile::number(0).address);
   const uint32_t own_offset_ = kept(Tile::own_offset());
+  const uint32_t own_place_ = kShape.of_columns ? kept(threadIdx.x % 2 * kTileSide + place_of(Tile::own_row(threadIdx.x % Tile::kRowThreads / 2))) : 0;
   typename Tile::Source gathered_[2];
 
   // The next tile to fetch, and how many are left with it.
   const uint32_t *indices_, *bitmap_;
   uint32_t left_;
   OwnRows next_columns_;
-  Cells next_cells_;
 
-  // The tile that is on its way.
-  bool is_fetched_;
-  Cells cells_;
+  bool is_fetched_;  // a tile is on its way
 };
-
-// Writes a window's `finish(sum, half)` through a tile, so that whole sectors leave.
-template <class T, int kWidth, class Finish>
-__device__ void store_window(const Matrix<T>& to, Span rows, SharedTile<T, kWidth> tile,
-                             const TileSums<kWidth>& sums, Finish finish) {
-  put(tile, sums, finish);
-  __syncthreads();
-  tile.store(to, rows.begin, rows.size());
-}
 
 }  // namespace jax_prune::cuda

@@ -58,12 +58,32 @@ __device__ TileFactor<T> as_factor(const TileSums<kTileRows>& sums) {
   return factor;
 }
 
-// Adds each row of `factor` to both of the thread's sums in that row, by a product with ones.
 template <class T>
-__device__ void add_rows(TileSums<8>& sums, const TileFactor<T>& factor) {
-  const uint32_t ones = sizeof(T) == 2 ? pack<T>(1, 1) : bit_cast<uint32_t>(1.f);
+__device__ uint32_t word_of_ones() {
+  return sizeof(T) == 2 ? pack<T>(1, 1) : bit_cast<uint32_t>(1.f);
+}
+
+// Starts to add each row of `factor` to both of the thread's sums in that row, by a product with
+// ones. Shared memory must hold 32 words of them at `ones`.
+template <class T>
+__device__ void start_adding_rows(TileSums<8>& sums, TileFactor<T>& factor, uint32_t ones) {
+#ifdef HMMASUM
+  if constexpr (false) {
+#else
+  if constexpr (wgmma::kAvailable && sizeof(T) == 2) {
+#endif
+    wgmma::pin(sums);
+    wgmma::pin(factor);
+    wgmma::begin_group();
 #pragma unroll
-  for (int i = 0; i < 8 * sizeof(T); i += 4) mma<T>(sums.items, &factor[i], ones, ones);
+    for (int i = 0; i < 16; i += 4) wgmma::add_rows<T>(sums.items, &factor[i], ones);
+    wgmma::end_group();
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8 * sizeof(T); i += 4) {
+      mma<T>(sums.items, &factor[i], word_of_ones<T>(), word_of_ones<T>());
+    }
+  }
 }
 
 // Makes what the block's threads have put into tiles visible to products.
@@ -164,18 +184,27 @@ __device__ void start_adding_product(TileSums<kWidth>& sums, TileFactor<T>& a,
   }
 }
 
-// Writes `finish(sum, half)` to a tile, for the sums of `start_adding_product`.
-template <class T, int kWidth, class Finish>
-__device__ void put(SharedTile<T, kWidth> tile, const TileSums<kWidth>& sums, Finish finish) {
+// Writes the sums of `start_adding_product` to a tile, times a factor for each of the thread's rows.
+// A factor of zero also clears NaN.
+template <class T, int kWidth>
+__device__ void put(SharedTile<T, kWidth> tile, TileSums<kWidth> sums, const float (&factors)[2]) {
+  using Tile = SharedTile<T, kWidth>;
 #pragma unroll
-  for (int i = 0; i < kWidth / 2; i += kVectorBytes / 4 / sizeof(T)) {
-    const int half = half_of(i), row = row_of_half(half);
+  for (int i = 0; i < kWidth / 2; ++i) sums[i] *= factors[half_of(i)];
+  if (__any_sync(kAllLanes, factors[0] == 0 || factors[1] == 0)) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] = factors[half_of(i)] == 0 ? 0 : sums[i];
+  }
+  const uint32_t own = tile.at(row_of_half(0), lane() % 4 * (sizeof(T) == 2 ? 4 : 32));
+  const auto at = [&](int i, int byte) {
+    return (own ^ byte % Tile::kPitch) + byte / Tile::kPitch * Tile::kPanelBytes + half_of(i) * 8 * Tile::kPitch;
+  };
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
     if constexpr (sizeof(T) == 2) {
-      *shared_pointer<uint32_t>(tile.at(row, 2 * column_of(i))) =
-          pack<T>(finish(sums[i], half), finish(sums[i + 1], half));
-    } else {
-      const int chunk = i / 16 * 8 + lane() % 4 * 2 + i % 2;
-      shared_pointer<float>(tile.at(row, 16 * chunk))[i / 4 % 4] = finish(sums[i], half);
+      if (i % 2 == 0) *shared_pointer<uint32_t>(at(i, i / 4 * 16)) = pack<T>(sums[i], sums[i + 1]);
+    } else if (i % 16 < 4) {
+      *shared_pointer<float4>(at(i, i / 16 * Tile::kPitch + i % 2 * 16)) = {sums[i], sums[i + 4], sums[i + 8], sums[i + 12]};
     }
   }
 }
