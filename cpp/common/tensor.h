@@ -109,6 +109,11 @@ struct Groups {
   HOST_DEVICE int64_t example(int64_t group, int64_t member) const {
     return first(group) + member_offset(member);
   }
+
+  // A sum over groups has a copy for each shard of the batch. Kernels write only the first.
+  bool has_spare_copies(const Tensor& sums) const {
+    return sums.elements > count * sums.size[0] * sums.size[1] * sums.size[2];
+  }
 };
 
 // Uninitialised memory for one call, aligned to 16 bytes.

@@ -68,10 +68,8 @@ inline void clear(const Tensor& tensor, cudaStream_t stream) {
     check(cudaMemsetAsync(tensor.data, 0, tensor.elements * tensor.itemsize, stream));
 }
 
-// A sum over groups has a copy for each shard of the batch. Kernels write only the first.
 inline void clear_spare_copies(const Tensor& sums, const Groups& groups, cudaStream_t stream) {
-  if (sums.elements > groups.count * sums.size[0] * sums.size[1] * sums.size[2])
-    clear(sums, stream);
+  if (groups.has_spare_copies(sums)) clear(sums, stream);
 }
 
 __device__ inline char* dynamic_shared_memory() {
