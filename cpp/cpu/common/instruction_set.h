@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace jax_prune::cpu {
 
@@ -33,6 +34,17 @@ inline InstructionSet choose_instruction_set() {
 inline InstructionSet instruction_set() {
   static const InstructionSet chosen = choose_instruction_set();
   return chosen;
+}
+
+// Calls `visit` with the chosen set as a constant.
+template <class Visitor>
+auto for_instruction_set(Visitor visit) {
+  using enum InstructionSet;
+#ifdef __x86_64__
+  if (instruction_set() == kAvx512) return visit(std::integral_constant<InstructionSet, kAvx512>());
+  if (instruction_set() == kAvx2) return visit(std::integral_constant<InstructionSet, kAvx2>());
+#endif
+  return visit(std::integral_constant<InstructionSet, kBaseline>());
 }
 
 }  // namespace jax_prune::cpu

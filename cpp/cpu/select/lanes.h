@@ -2,24 +2,10 @@
 // Everything is private to that compilation, or the linker could pick another set's copy.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-#include <type_traits>
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "cpu/common/vectors.h"
 
 namespace jax_prune::cpu {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 
 // For each mask of lanes, the 32-bit words of those lanes, in order.
 template <int kLanes>
@@ -36,23 +22,9 @@ struct Permutations {
 };
 
 template <class Key>
-struct Lanes {
-  static constexpr int kCount = kVectorBytes / sizeof(Key);
-  typedef Key Vector __attribute__((vector_size(kVectorBytes)));
-
-  static Vector load(const Key* from) {
-    Vector vector;
-    std::memcpy(&vector, from, sizeof(vector));
-    return vector;
-  }
-
-  static Vector all(Key key) { return Vector{} + key; }
-
-  static Vector rising() {
-    Vector vector;
-    for (int i = 0; i < kCount; ++i) vector[i] = i;
-    return vector;
-  }
+struct Lanes : Vectors<Key> {
+  using Vectors<Key>::kCount, Vectors<Key>::all, Vectors<Key>::rising;
+  using Vector = typename Vectors<Key>::Vector;
 
   // The bit mask of the lanes below `count`.
   static unsigned first(int64_t count) { return (1u << (count < kCount ? count : kCount)) - 1; }

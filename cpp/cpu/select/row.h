@@ -16,14 +16,8 @@ constexpr int kChunk = 2048;
 
 template <class Key>
 const KeyKernels<Key>& key_kernels() {
-  static const KeyKernels<Key> kernels = [] {
-#ifdef __x86_64__
-    using enum InstructionSet;
-    if (instruction_set() == kAvx512) return key_kernels_for<Key, kAvx512>();
-    if (instruction_set() == kAvx2) return key_kernels_for<Key, kAvx2>();
-#endif
-    return key_kernels_for<Key, InstructionSet::kBaseline>();
-  }();
+  static const KeyKernels<Key> kernels =
+      for_instruction_set([](auto set) { return key_kernels_for<Key, set()>(); });
   return kernels;
 }
 
