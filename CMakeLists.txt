@@ -33,14 +33,16 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION .)
 endfunction()
 
-add_native_module(_jax_prune_cpu cpp/ffi/cpu_module.cc cpp/cpu/select/select.cc)
+add_native_module(_jax_prune_cpu cpp/ffi/cpu_module.cc cpp/cpu/select/select.cc
+                  cpp/cpu/attention/sparse_attention.cc)
 
 # Vector code is compiled once for each instruction set, and the module chooses when it loads.
 function(add_instruction_set name)
-  add_library(cpu_${name} OBJECT cpp/cpu/select/key_kernels.cc)
+  add_library(cpu_${name} OBJECT cpp/cpu/select/key_kernels.cc cpp/cpu/attention/block_kernels.cc)
   target_include_directories(cpu_${name} PRIVATE cpp)
   target_compile_definitions(cpu_${name} PRIVATE INSTRUCTION_SET=k${name})
-  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  # Every pass must round a logit alike, and loops that choose between floats must be vectorised.
+  target_compile_options(cpu_${name} PRIVATE -ffp-contract=off -fno-trapping-math ${ARGN})
   target_link_libraries(_jax_prune_cpu PRIVATE cpu_${name})
 endfunction()
 

@@ -124,7 +124,9 @@ _CPU: dict[str, Sequence[Workload]] = {
     ],
     "sparse_attention": [
         SparseAttention(WINDOW, (1, 2048, 2, 64), float32, target_ratio=2),
+        SparseAttention(WINDOW, (1, 2048, 2, 64), float32, backward=True, target_ratio=2),
         SparseAttention(GRAPH, (1, 20_000, 8, 32), float32, target_ratio=2),
+        SparseAttention(GRAPH, (1, 20_000, 8, 32), float32, backward=True, target_ratio=2),
         SparseAttention(uniform(0.01), (1, 2048, 2, 64), float32, backward=True),
     ],
     "rebuild_padding": [

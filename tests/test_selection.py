@@ -1,8 +1,3 @@
-import os
-import platform
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,26 +166,6 @@ def test_an_unlucky_sample_changes_nothing(rng, margin, implementation):
     assert_same_bits(found["indices"], order[:, 59_999:60_000])
     found = top_k_op({"x": jnp.asarray(x)}, k=3000, by_index=False, sample_margin=margin, **options)
     assert_same_bits(found["indices"], order[:, :3000])
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
-@pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])
-def test_narrower_instruction_sets(instruction_set):
-    chosen = "native and (dtype or columns or unlucky) and not 530001 and not instruction"
-    environment = os.environ | {"JAX_PRUNE_MAX_ISA": instruction_set, "JAX_PLATFORMS": "cpu"}
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        chosen,
-    ]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert process.returncode == 0, process.stdout
 
 
 @every

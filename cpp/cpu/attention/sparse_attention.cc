@@ -1,0 +1,165 @@
+// The passes of sparse attention on a CPU. One thread computes all of a window's results, so they
+// do not depend on the number of threads.
+#include "cpu/attention/sparse_attention.h"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <vector>
+
+#include "cpu/attention/window.h"
+
+namespace jax_prune::cpu {
+namespace {
+
+// Fewer pairs and rows than this are not worth another thread.
+constexpr int64_t kThreadPairs = 1 << 12;
+
+template <class Visitor>
+void visit_sum_type(DType dtype, Visitor visit) {
+  using enum DType;
+  if (dtype == kF64) return visit(double{});
+  require(dtype == kF16 || dtype == kBF16 || dtype == kF32,
+          "expected float16, bfloat16, float32 or float64");
+  visit(float{});
+}
+
+void clear(const Tensor& tensor) {
+  if (tensor.elements) std::memset(tensor.data, 0, tensor.elements * tensor.itemsize);
+}
+
+// Calls `work(window, group)` for each window of each group. Threads take the windows of one head
+// at a time, whose partners may then stay in the cache.
+template <class S, class Work>
+void for_each_window(const Pass& pass, const Workers& workers, Work work) {
+  const int64_t windows = pass.windows(), items = pass.groups.count * windows;
+  const int64_t pairs = pass.attention.examples * (pass.pattern.indices.size[0] + pass.owners());
+  std::atomic<int64_t> taken = 0;
+  workers.for_each(std::min({workers.count, items, pairs / kThreadPairs + 1}), [&](int64_t) {
+    std::unique_ptr<Window<S>> window;
+    for (int64_t item; (item = taken++) < items;) {
+      if (!window) window = std::make_unique<Window<S>>(pass);
+      window->open(item % windows);
+      work(*window, item / windows);
+    }
+  });
+}
+
+Pass row_pass(const Attention& a, const Pass::Operands& scoring, const Pass::Operands& mixing) {
+  return {a, a.rows, false, Groups::singles(a.examples), scoring, mixing};
+}
+
+// Leaves each query's peak and total in the block. A row without weight gets a total of 1.
+template <class S>
+void take_softmax(Window<S>& window, int64_t example) {
+  Block<S>& block = window.block;
+  std::fill_n(block.peaks, kTileSide, std::numeric_limits<S>::lowest());
+  std::fill_n(block.totals, kTileSide, 0);
+  window.walk(example, [&] { window.kernels.attend(block); });
+  std::replace(block.totals, block.totals + kTileSide, S{0}, S{1});
+}
+
+template <class S>
+void attend(const Attention& a, const AttentionResults& results, const Workers& workers) {
+  const Pass pass = row_pass(a, {a.query, a.key, {}}, {{}, a.value, results.out});
+  for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t example) {
+    take_softmax(window, example);
+    const Block<S>& block = window.block;
+    const Masks masks(a, example);
+    const Tokens out = tokens_of(results.out, example);
+    const bool* invalid_rows = a.invalid_rows.example<bool>(example);
+    S* lse = results.lse.example<S>(example);
+    for (uint32_t owner = 0, row = window.rows.begin; row < window.rows.end; ++owner, ++row) {
+      const bool is_invalid = invalid_rows[row] && masks.has_query(row);
+      window.store(block.mixing, owner, is_invalid ? NAN : 1 / block.totals[owner], out);
+      lse[row] = block.peaks[owner] + std::log2(block.totals[owner]);
+    }
+  });
+}
+
+// Computes each logit twice, because the weights' dtype is too coarse to hold it in between.
+template <class S>
+void weigh(const Attention& a, const Tensor& weights, const Workers& workers) {
+  require(!a.rows.tile_ends, "the weights follow the entries of rows, and take no tiles");
+  const Pass pass = row_pass(a, {a.query, a.key, {}}, {});
+  for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t example) {
+    take_softmax(window, example);
+    Block<S>& block = window.block;
+    S totals[kTileSide];
+    std::copy_n(block.totals, kTileSide, totals);
+    const Tokens entries = tokens_of(weights, example);
+    window.walk(example, [&] {
+      window.kernels.attend(block);  // the peaks are final
+      for (int lane = 0; lane < block.run_starts[block.runs]; ++lane) {
+        window.kernels.store(block.weights + lane, 1 / totals[block.owner_of[lane]], entries,
+                             window.entries[lane]);
+      }
+    });
+  });
+}
+
+// One pass of the gradient. The pass over rows also finds each query's mean, for both.
+template <class S>
+void differentiate(const Pass& pass, const AttentionResults& results, S* all_means,
+                   const Workers& workers) {
+  const Attention& a = pass.attention;
+  for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t group) {
+    Block<S>& block = window.block;
+    const Span rows = window.rows;
+    for (int64_t member = 0; member < pass.groups.members; ++member) {
+      const int64_t example = pass.groups.example(group, member);
+      const S* lse = results.lse.example<S>(example);
+      S* means = all_means + example * a.query.size[0];
+      if (!pass.is_transposed) window.dot_own_tokens(results.out, example, means + rows.begin);
+      if (!pass.scoring.sums && !pass.mixing.sums) continue;
+      window.walk(example, [&] {
+        block.has_queries_in_lines = block.is_tile && pass.is_transposed;
+        const int count = block.has_queries_in_lines ? block.lines : block.run_starts[block.runs];
+        for (int i = 0; i < count; ++i) {
+          const uint32_t query =
+              pass.is_transposed ? window.partners[i] : rows.begin + block.owner_of[i];
+          block.lse[i] = lse[query];
+          block.means[i] = means[query];
+        }
+        window.kernels.differentiate(block);
+      });
+    }
+    const auto store = [&](const Features<S>& features, S factor, const Tensor& gradient) {
+      if (!gradient) return;
+      const Tokens to = tokens_of(gradient, pass.groups.first(group));
+      for (uint32_t owner = 0; owner < rows.size(); ++owner)
+        window.store(features, owner, factor, to);
+    };
+    store(block.scoring, a.scale, pass.scoring.sums);
+    store(block.mixing, 1, pass.mixing.sums);
+  });
+}
+
+}  // namespace
+
+void sparse_attention(const Attention& a, const AttentionResults& results, const Workers& workers) {
+  visit_sum_type(a.query.dtype, [&]<class S>(S) { attend<S>(a, results, workers); });
+}
+
+void sparse_attention_weights(const Attention& a, const Tensor& weights, const Workers& workers) {
+  clear(weights);
+  visit_sum_type(a.query.dtype, [&]<class S>(S) { weigh<S>(a, weights, workers); });
+}
+
+void sparse_attention_grad(const Attention& a, const AttentionResults& results,
+                           const AttentionGradients& g, const Workers& workers) {
+  for (const Tensor& sums : {g.d_key, g.d_value}) {
+    if (g.key_groups.has_spare_copies(sums)) clear(sums);
+  }
+  const Pass rows = row_pass(a, {a.query, a.key, g.d_query}, {g.d_out, a.value, {}});
+  const Pass columns{
+      a, g.columns, true, g.key_groups, {a.key, a.query, g.d_key}, {a.value, g.d_out, g.d_value}};
+  visit_sum_type(a.query.dtype, [&]<class S>(S) {
+    std::vector<S> means(a.examples * a.query.size[0]);
+    differentiate(rows, results, means.data(), workers);
+    if (g.d_key || g.d_value) differentiate(columns, results, means.data(), workers);
+  });
+}
+
+}  // namespace jax_prune::cpu

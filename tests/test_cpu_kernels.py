@@ -1,0 +1,141 @@
+"""What only the CPU kernels have: instruction sets, and their own choice of tiles or lists."""
+
+import dataclasses
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_prune as jp
+from tests import references
+from tests.support import FLOATS, assert_close, assert_same_bits
+from tests.test_attention import check, draw, pattern_of
+
+QUERIES, KEYS = 251, 245
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def mixed(rng):
+    """Rows and columns both have windows of tiles and of lists, on every instruction set.
+
+    The third window of each is nearly empty, so most of its pairs lie in a tile in the other pass.
+    """
+    i, j = np.ogrid[:QUERIES, :KEYS]
+    i, j = i // 64, j // 64
+    dense = rng.random((QUERIES, KEYS)) < np.where((i == 2) | (j == 2), 0.01, 0.95)
+    dense[5] = dense[:, 9] = False
+    return dense
+
+
+def attend(pattern, **options):
+    return lambda *arrays: jp.sparse_attention(*arrays, pattern, implementation="native", **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dims", [(64, 120), (3, 256), (250, 9)])
+def test_attention_in_tiles_and_lists(rng, mixed, dtype, dims):
+    arrays = draw(rng, QUERIES, KEYS, dims=dims, batch=(), dtype=dtype)
+    roundings = 2 if np.dtype(dtype).itemsize == 2 else 16
+    check(arrays, pattern_of(mixed), mixed, roundings=roundings, implementation="native")
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_attention_masks_tiles(rng, mixed, has_mask):
+    key_mask, query_mask = rng.random((2, KEYS)) < 0.8, rng.random((2, QUERIES)) < 0.8
+    mask = rng.random((QUERIES, KEYS)) < 0.8 if has_mask else None
+    offset = np.array([30, -70])
+    causal = np.arange(KEYS) <= np.arange(QUERIES)[:, None] + offset[:, None, None, None]
+    allowed = mixed & causal & key_mask[:, None, None] & query_mask[:, None, :, None]
+    arrays = draw(rng, QUERIES, KEYS)
+    paddings = [query_mask, key_mask, key_mask, query_mask]
+    poisoned = [
+        np.where(m[..., None, None], x, np.nan) for x, m in zip(arrays, paddings, strict=True)
+    ]
+    options = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask, "is_causal": True}
+    options |= {"query_offset": offset, "scale": -0.3, "implementation": "native"}
+    allowed = allowed & mask if has_mask else allowed
+    check(arrays, pattern_of(mixed), allowed, poisoned, roundings=16, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_attention_rounds_a_logit_alike_in_tiles_and_lists(rng, mixed, dtype):
+    *inputs, d_out = draw(rng, QUERIES, KEYS, dims=(44, 44), batch=(), dtype=dtype)
+    out, _, gradients = references.attention(*inputs, mixed, 1e20, d_out)
+    found, pull = jax.vjp(attend(pattern_of(mixed), scale=1e20), *inputs)
+    d_query, d_key, d_value = pull(d_out)
+    assert_close(found, out)
+    assert_close(d_value, gradients[2])
+    assert not d_query.any()
+    assert not d_key.any()
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_attention_gives_one_gradient_alone(rng, mixed, wanted):
+    *inputs, d_out = draw(rng, QUERIES, KEYS, batch=())
+    function = attend(pattern_of(mixed))
+    of_one = lambda x: function(*inputs[:wanted], x, *inputs[wanted + 1 :])
+    alone = jax.vjp(of_one, inputs[wanted])[1](d_out)[0]
+    assert_same_bits(alone, jax.vjp(function, *inputs)[1](d_out)[wanted])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("dim", [4, 256])
+def test_attention_converts_every_16_bit_number(dtype, dim):
+    """Each query takes the mean of two values: a number, and itself or the next."""
+    value = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(dim, -1).T[:, None]
+    rows = np.arange(len(value))
+    zeros = np.zeros((len(value), 1, 1), dtype)
+    for others in (rows, np.roll(rows, 1)):
+        pattern = jp.SparsePattern.from_edges([*rows, *rows], [*rows, *others], (len(rows),) * 2)
+        with np.errstate(all="ignore"):
+            wide = value.astype(np.float32)
+            expected = wide if others is rows else (wide + wide[others]) / 2
+            is_normal = ~(abs(wide) < 2.0**-124)  # XLA's threads flush subnormal floats
+            found = np.asarray(attend(pattern)(zeros, zeros, value)).astype(np.float32)
+            expected = expected.astype(dtype).astype(np.float32)
+        np.testing.assert_array_equal(found[is_normal], expected[is_normal])
+
+
+@pytest.mark.parametrize("spoilt", ["indptr", "indices", "tile_ends", "tile_bitmaps"])
+def test_attention_survives_a_garbage_pattern(rng, mixed, spoilt):
+    def garbage(x):
+        near, far = rng.integers(-9, 2 * int(x.max()) + 9, x.shape), rng.integers(0, 2**32, x.shape)
+        return np.where(rng.random(x.shape) < 0.8, near, far).astype(x.dtype)
+
+    pattern = pattern_of(mixed)
+    leaves = {name: garbage(x) for name, x in vars(pattern).items() if name.endswith(spoilt)}
+    pattern = dataclasses.replace(pattern, **leaves)
+    *inputs, d_out = draw(rng, QUERIES, KEYS, batch=())
+    mask = np.ones((QUERIES, KEYS), bool)
+    jax.block_until_ready(jax.vjp(attend(pattern, mask=mask), *inputs)[1](d_out))
+    jp.sparse_attention_weights(*inputs[:2], pattern, implementation="native").block_until_ready()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
+@pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])
+@pytest.mark.parametrize(
+    ("file", "chosen"),
+    [
+        ("test_selection.py", "native and (dtype or columns or unlucky) and not 530001"),
+        ("test_cpu_kernels.py", "test_attention and not instruction"),
+    ],
+    ids=["selection", "attention"],
+)
+def test_narrower_instruction_sets(instruction_set, file, chosen):
+    environment = os.environ | {"JAX_PRUNE_MAX_ISA": instruction_set, "JAX_PLATFORMS": "cpu"}
+    pytest_command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider"]
+    command = [*pytest_command, Path(__file__).with_name(file), "-k", chosen]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout
