@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,6 +95,38 @@ def test_every_k(rng, length, k, dtype, implementation):
 
 
 @every
+@pytest.mark.parametrize("order", ["value", "index"])
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype"),
+    [
+        ((77, 30001, 1), 30001, np.int8),
+        ((2, 70001, 11), 61003, np.float16),
+        ((22, 20000, 3), 13825, np.float64),
+        ((1, 1_300_003, 1), 1_200_001, np.float32),
+    ],
+)
+def test_more_winners_than_scratch_holds(rng, shape, k, dtype, order, implementation):
+    outer, length, inner = shape
+    x = np.resize(hard_rows(rng, length, dtype), (outer, inner, length)).swapaxes(1, 2)
+    where = rng.random(shape) < np.linspace(0.9, 0, outer * inner).reshape(outer, 1, inner)
+    check_top_k(x, k, 1, order=order, implementation=implementation)
+    check_top_k(x, k, 1, largest=False, where=where, order=order, implementation=implementation)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are built on Linux")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize("shape", [(1, 2**31 - 1), (1, 2**26), (256, 600_000), (8192, 9000)])
+@pytest.mark.parametrize("share", [0.05, 0.3, 1])
+def test_many_winners_take_a_quarter_of_the_input_as_scratch(shape, dtype, share):
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    k = max(int(share * shape[1]), 8193)
+    traced = jax.jit(lambda x: jp.top_k(x, k, implementation="native")).trace(x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    (scratch,) = re.findall(rf"tensor<{shape[0]}x(\d+)xui8>\)", text)
+    assert int(scratch) <= shape[1] * x.dtype.itemsize / 4
+
+
+@every
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
 @pytest.mark.parametrize("length", [37, 77, 700, 1100, 40001, 530_001])
 def test_columns_and_masks(rng, dtype, length, implementation):
@@ -114,6 +148,32 @@ def test_brackets_at_the_ends_of_the_keys(rng, dtype, implementation):
     for fraction in (0.01, 0.1, 0.8, 0.9, 0.95, 0.99):
         ranks = np.full(len(x), int(fraction * x.shape[1]))
         check_kthvalue(x, ranks, implementation=implementation)
+        if dtype == np.uint8:  # a GPU sifts these only as columns
+            check_kthvalue(x.T, ranks, 0, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("length", [2**17, 2**17 + 1, 163_839])
+def test_long_rows_of_bytes(rng, dtype, length, implementation):
+    x = hard_rows(rng, length, dtype)
+    where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]
+    drawn = rng.integers(1, length + 1, len(x))
+    for ranks in (jnp.resize(jnp.array([0, 1, length, length + 1]), len(x)), drawn):
+        check_kthvalue(x, ranks, implementation=implementation)
+    check_kthvalue(x, drawn // 2 + 1, largest=True, where=where, implementation=implementation)
+    for q in (0.5, 1 - 0.5 / length):
+        expected = np.quantile(x.astype(np.float32), q, 1, method="midpoint")
+        found = jp.quantile(x, q, 1, method="midpoint", implementation=implementation)
+        np.testing.assert_array_equal(found, expected)
+
+
+@every
+@pytest.mark.parametrize("length", [2**24 - 15, 2**24 - 14])
+def test_the_longest_row_of_bytes_with_histograms(rng, length, implementation):
+    x = rng.integers(1, 256, length, np.uint8)
+    x[-1] = 0
+    assert jp.kthvalue(x, jnp.array(1), implementation=implementation).indices == length - 1
 
 
 @every
@@ -146,7 +206,7 @@ def test_random_problems(seed, implementation):
 
 
 @every
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
 def test_one_row_that_is_sifted_twice(rng, dtype, implementation):
     x = random_row(rng, 2_500_001, dtype)
     check_kthvalue(x, len(x) // 2, implementation=implementation)

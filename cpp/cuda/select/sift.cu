@@ -18,12 +18,12 @@ struct Sample {
   int log_count;
 
   struct Tile : HeldTile<KeyOf<Bits>, kItems> {
-    const uint32_t* listed_indices;
+    const Row<Bits>& row;
 
     __device__ Vector<uint32_t, kItems> indices() const {
       auto indices = this->held_indices;
 #pragma unroll
-      for (uint32_t& index : indices.items) index = listed_indices ? listed_indices[index] : index;
+      for (uint32_t& index : indices.items) index = row.index_at(index);
       return indices;
     }
   };
@@ -33,7 +33,7 @@ struct Sample {
     for (uint32_t first = (team.block * team.size + team.member) * kItems; first < 1u << log_count;
          first += team.blocks * team.size * kItems) {
       Packed<Bits, kItems> elements;
-      Tile tile{{}, row.listed_indices};
+      Tile tile{{}, row};
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
         const uint32_t at = sample_position(first + i, row.length) >> log_count;
@@ -89,23 +89,40 @@ __global__ void __launch_bounds__(1024)
 constexpr int kFilterThreads = 256;
 constexpr int kFilterBlocksPerMultiprocessor = 3;
 
+// As many as fit into registers.
 template <class Bits, Reads kReads>
-constexpr int kFilterItems = (sizeof(Bits) == 8 ? 16 : 32) / (kReads == Reads::kLists ? 2 : 1);
+constexpr int kFilterItems = (sizeof(Bits) == 8 ? 12 : 32) / (kReads == Reads::kLists ? 2 : 1);
 
 template <class Bits>
 constexpr int kStagedEntries = 32 * 1024 / sizeof(Entry<KeyOf<Bits>>);
+
+// Registers cannot be indexed, so keys take a step for each item. Positions take one for each hit.
+template <class Tile, class Key>
+__device__ void stage(const Tile& tile, uint32_t hits, Key* keys, uint32_t* positions) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) {
+    if (!has_bit(hits, i)) continue;
+    *keys = tile.keys[i];
+    ++keys;  // after the store, which spares a copy of the address
+  }
+#pragma unroll 1
+  for (; hits; hits &= hits - 1) *positions++ = tile.position(__ffs(hits) - 1);
+}
 
 // A block streams through its tiles without a barrier, and stages the hits in shared memory. It
 // then needs one global atomic a row, and writes the list in whole sectors.
 template <class Bits, Reads kReads>
 __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor)
     filter(const __grid_constant__ Selection selection, const __grid_constant__ SiftPlan plan,
-           int level, int log_teams, uint32_t groups, uint32_t blocks) {
+           const __grid_constant__ EntryArrays to, int level, int log_teams, uint32_t groups,
+           uint32_t blocks) {
   using Key = KeyOf<Bits>;
   struct Tally {
     uint32_t below, reserved, staged, start;
   };
-  __shared__ Entry<Key> all_staged[kStagedEntries<Bits>];
+  // Apart, because storing pairs would tie up a second register beside each key of a tile.
+  __shared__ Key staged_keys[kStagedEntries<Bits>];
+  __shared__ uint32_t staged_positions[kStagedEntries<Bits>];
   __shared__ Tally tallies[kMaxTeams];
   // Neighbouring blocks take neighbouring rows if those are interleaved, and else one row.
   constexpr bool kStrided = kReads == Reads::kStrided;
@@ -122,10 +139,17 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
   const List<Bits> list(plan, level, number);
   const auto bracket = list.header->bracket;
   const uint32_t room = kStagedEntries<Bits> / team.count;
-  Entry<Key>* staged = all_staged + team.number * room;
+  Key* keys = staged_keys + team.number * room;
+  uint32_t* positions = staged_positions + team.number * room;
   Tally& tally = tallies[team.number];
   if (team.member == 0) tally = {0, 0, ~0u};
   __syncthreads();
+
+  const auto entries = Entries<Bits>::of_row(to, number);
+  // An entry that does not fit is dropped. The count then shows that the list is unsound.
+  const auto put = [&](uint32_t place, Entry<Key> entry) {
+    if (place < to.capacity) entries.set(place, entry);
+  };
 
   uint32_t below = 0;
   const auto sift_tile = [&](const auto& tile) {
@@ -135,16 +159,16 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
     if (kReads != Reads::kLists && holds_nan<Bits>(selection, tile)) list.header->holds_nan = true;
     if (!hits) return;
     const uint32_t place = atomicAdd(&tally.reserved, __popc(hits));
-    if (place + __popc(hits) <= room) return store_entries(tile, hits, staged + place);
+    if (place + __popc(hits) <= room) return stage(tile, hits, keys + place, positions + place);
     // In a sorted row, a few tiles hold all the hits.
     atomicMin(&tally.staged, place);
     uint32_t next = atomicAdd(&list.header->counts, __popc(hits));
 #pragma unroll 4
-    for (; hits; hits &= hits - 1) list.set(next++, row.entry(tile.position(__ffs(hits) - 1)));
+    for (; hits; hits &= hits - 1) put(next++, row.entry(tile.position(__ffs(hits) - 1)));
   };
-  if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>>(team, sift_tile);
-  below = team.reduce_in_warp(below, [](uint32_t a, uint32_t b) { return a + b; });
-  if (team.speaks_for_warp()) atomicAdd(&tally.below, below);
+  constexpr bool kPrefetches = kReads == Reads::kContiguous;
+  if (writes) row.template for_each_tile<kFilterItems<Bits, kReads>, kPrefetches>(team, sift_tile);
+  team.add_up(below, tally.below);
   __syncthreads();
 
   const uint32_t count = min(tally.reserved, tally.staged);
@@ -153,26 +177,29 @@ __global__ void __launch_bounds__(kFilterThreads, kFilterBlocksPerMultiprocessor
         atomicAdd(&list.header->counts, static_cast<unsigned long long>(tally.below) << 32 | count);
   }
   __syncthreads();
-  for (uint32_t i = team.member; i < count; i += team.size) list.set(tally.start + i, staged[i]);
+  for (uint32_t i = team.member; i < count; i += team.size) {
+    put(tally.start + i, {row.index_at(positions[i]), keys[i]});
+  }
 }
 
 }  // namespace
 
-void fill_list(const Selection& selection, const SiftPlan& plan, int level, cudaStream_t stream) {
+void fill_list(const Selection& selection, const SiftPlan& plan, int level, const EntryArrays& to,
+               cudaStream_t stream) {
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
     const int log_count = level ? 0 : log_teams(selection);
     const int64_t groups = ceil_div(selection.rows, 1 << log_count);
     const int64_t slots = level ? plan.lists[level - 1].expected : row_slots(selection);
     // Enough blocks to stage all hits, rounded up to whole waves of the GPU.
-    const int64_t staging =
-        ceil_div(int64_t{plan.lists[level].capacity} << log_count, kStagedEntries<Bits>);
+    const int64_t staging = ceil_div(int64_t{to.capacity} << log_count, kStagedEntries<Bits>);
     const int64_t wave = multiprocessors() * kFilterBlocksPerMultiprocessor;
     visit_reads(selection, level, [&](auto reads) {
-      const int64_t tiles =
-          ceil_div(slots, (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
+      // A thread's next offset must not wrap round, so one step covers at most 2^30 slots.
+      const int64_t tiles = ceil_div(std::min<int64_t>(slots, 1 << 30),
+                                     (kFilterThreads >> log_count) * kFilterItems<Bits, reads()>);
       const int64_t blocks = std::min(round_up(groups * staging, wave) / groups, tiles);
-      launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan,
+      launch(filter<Bits, reads()>, {groups * blocks, kFilterThreads}, stream, selection, plan, to,
              level, log_count, static_cast<uint32_t>(groups), static_cast<uint32_t>(blocks));
     });
   });
@@ -193,7 +220,7 @@ void sift(const Selection& selection, const SiftPlan& plan, cudaStream_t stream)
       const Grid grid{ends << log_blocks, std::min(tiles >> log_blocks, 1024), 0, 1 << log_blocks};
       launch(kernel, grid, stream, selection, plan, level, log_blocks);
     });
-    fill_list(selection, plan, level, stream);
+    fill_list(selection, plan, level, plan.arrays(level, selection.x.itemsize), stream);
   }
 }
 
