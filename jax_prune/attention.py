@@ -197,17 +197,20 @@ def _attend(
     heads, key_heads = arrays["query"].shape[-2], arrays["key"].shape[-2]
     groups = (key_heads, heads // key_heads if key_heads else 1)
 
-    def split_heads(x: Array, own_ndim: int) -> Array:
+    def split_heads(x: Array, own_ndim: int, axis: int = batch_ndim) -> Array:
         x = args.with_ndim(x, batch_ndim + 1 + own_ndim)
-        count = x.shape[batch_ndim]
+        count = x.shape[axis]
         split = groups if count == heads else (count, 1)
-        return x.reshape(*x.shape[:batch_ndim], *split, *x.shape[batch_ndim + 1 :])
+        return x.reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
 
     def for_all_heads(x: Array, own_ndim: int) -> Array:
         x = args.with_ndim(x, batch_ndim + own_ndim)
         return jnp.expand_dims(x, (batch_ndim, batch_ndim + 1))
 
-    operands = {name: split_heads(jnp.swapaxes(x, -3, -2), 2) for name, x in arrays.items()}
+    # Transposing comes last, so that the lowering can cancel it.
+    operands = {
+        name: jnp.moveaxis(split_heads(x, 2, batch_ndim + 1), -4, -2) for name, x in arrays.items()
+    }
     for name, x in operands_of(pattern).items():
         operands[name] = split_heads(x, x.ndim - len(pattern.leading_shape))
     for name, x in masks.items():
@@ -225,6 +228,8 @@ def _attend(
         scale=scale,
         precision=precision,
     )
-    result = results["out" if "value" in arrays else "weights"]
-    result = result.reshape(*result.shape[:batch_ndim], heads, *result.shape[batch_ndim + 2 :])
-    return jnp.swapaxes(result, -3, -2) if "value" in arrays else result
+    if "value" not in arrays:
+        weights = results["weights"]
+        return weights.reshape(*weights.shape[:-3], heads, weights.shape[-1])
+    out = jnp.moveaxis(results["out"], -2, -4)
+    return out.reshape(*out.shape[:-3], heads, out.shape[-1])

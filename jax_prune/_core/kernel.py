@@ -98,19 +98,47 @@ class Kernel:
         if self.attributes:
             more = self.attributes(**call.examples(operands), **dict(call.options))
             call = dataclasses.replace(call, options=(*call.options, *more.items()))
+        names = (*operands, *buffers)
+        orders = [
+            _memory_order(x.shape, call, n in self.interleaved)
+            for n, x in zip(names, (*arguments, *buffers.values()), strict=True)
+        ]
+        # On a CPU, XLA copies a buffer that has a layout of its own. So we move the axes ourselves,
+        # which cancels the caller's transpose, and keep the shape. No partitioner could split that.
+        moves_axes = platform == "cpu" and devices == 1
+        if moves_axes:
+            arguments = [
+                x.transpose(order).reshape(x.shape)
+                for x, order in zip(arguments, orders, strict=False)
+            ]
         outputs = _custom_call_p.bind(
             *arguments,
             target=native.target_name(name),
-            names=(*operands, *buffers),
+            names=names,
             buffers=tuple(buffers.values()),
-            interleaved=self.interleaved,
+            orders=tuple(orders),
+            states_layouts=not moves_axes,
             partitioned=batch if devices > 1 else (),
             call=call,
         )
+        if moves_axes:
+            outputs = [
+                y.reshape([y.shape[axis] for axis in order]).transpose(np.argsort(order))
+                for y, order in zip(outputs, orders[len(arguments) :], strict=True)
+            ]
         return {
             n: sum_to(y, x.shape).astype(x.dtype)
             for (n, x), y in zip(results.items(), outputs, strict=False)
         }
+
+
+def _memory_order(shape: Shape, call: Call, is_interleaved: bool) -> tuple[int, ...]:
+    """A buffer's axes, from the slowest to the fastest."""
+    axes = list(range(len(shape)))
+    # XLA's compiler divides by zero on an empty buffer with a layout of its own.
+    if is_interleaved and call.inner_ndim and 0 not in shape:
+        axes.insert(call.batch_ndim - call.inner_ndim, axes.pop(call.batch_ndim))
+    return tuple(axes)
 
 
 def _is_symbolic(*arrays: Any) -> bool:
@@ -123,21 +151,17 @@ def _lower_custom_call(
     target: str,
     names: tuple[str, ...],
     buffers: tuple[Any, ...],
-    interleaved: tuple[str, ...],
+    orders: tuple[tuple[int, ...], ...],
+    states_layouts: bool,
     partitioned: Shape,
     call: Call,
 ) -> Any:
     # Each buffer's attribute tells the handler its position and its number of inner axes.
     attributes: dict[str, Any] = {"batch_ndim": np.int64(call.batch_ndim)}
-    layouts = []
-    for position, (name, aval) in enumerate(zip(names, (*ctx.avals_in, *buffers), strict=True)):
-        # XLA's compiler divides by zero on an empty buffer with a layout of its own.
-        inner_ndim = call.inner_ndim if name in interleaved and 0 not in aval.shape else 0
+    for position, (name, order) in enumerate(zip(names, orders, strict=True)):
+        inner_ndim = 0 if list(order) == sorted(order) else call.inner_ndim
         attributes[name] = np.array([position, inner_ndim], np.int64)
-        axes = list(range(aval.ndim))
-        if inner_ndim:
-            axes.insert(call.batch_ndim - inner_ndim, axes.pop(call.batch_ndim))
-        layouts.append(axes[::-1])
+    layouts = [(order if states_layouts else sorted(order))[::-1] for order in orders]
     for name, value in call.options:
         if not jax.export.is_symbolic_dim(value):  # handlers take sizes from their buffers
             attributes[name] = value
