@@ -18,11 +18,10 @@ constexpr int kLaneMultiple = 16;
 template <class S>
 struct Features {
   int width = 0;
-  S* owners;      // [64, width]
-  S* transposed;  // [width, 64]: the owners, for tiles
-  S* copies;      // [64, width]: the partners of a tile, and those of a list that need converting
-  S* sums;        // [64, width]: each owner's weighted sum of partners; null if not wanted
-  const S* partners[kTileSide];  // of a list
+  const S* owners[kTileSide];    // of each run
+  const S* partners[kTileSide];  // in a tile, they lie end to end
+  S* transposed;                 // [width, 64]: the owners of a tile
+  S* sums;                       // [64, width]: each owner's weighted partners; null if not wanted
 };
 
 template <class S>
@@ -36,10 +35,11 @@ struct alignas(64) Block {
   bool has_queries_in_lines;
 
   bool is_tile;
-  int lines, lanes, runs;
-  uint64_t visible[kTileSide];    // for each line, the lanes that hold a pair
-  int owner_of[kTileSide];        // each lane
-  int run_starts[kTileSide + 1];  // a run is the adjacent lanes of one owner
+  int lines, runs;
+  int lanes;                    // rounded up; unused ones hold anything, and are not visible
+  uint64_t visible[kTileSide];  // for each line, the lanes that hold a pair
+  // A run is the adjacent lanes of one owner.
+  int run_of_lane[kTileSide], owner_of_run[kTileSide], run_starts[kTileSide + 1];
 
   S scale;                      // gives logits in base 2
   Features<S> scoring, mixing;  // queries and keys; values and the output's gradients
@@ -62,10 +62,11 @@ struct BlockKernels {
   // Converts the `chosen` tokens to rows of `width`.
   void (*gather)(const Tokens& from, const uint32_t* chosen, int count, S* to, int width);
 
-  void (*store)(const S* features, S factor, const Tokens& to, uint32_t token);
+  // Multiplies each row of `width` by its factor, and converts it to one of the `chosen` tokens.
+  void (*store)(const S* from, int width, const S* factors, const Tokens& to, Span chosen);
 
   // Fills `features.transposed`.
-  void (*transpose)(const Features<S>& features, int owners);
+  void (*transpose)(const Features<S>& features, int runs);
 
   // Each cell's dot product.
   void (*dots)(const Block<S>& block, const Features<S>& features, S* cells);

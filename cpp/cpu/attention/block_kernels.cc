@@ -65,13 +65,15 @@ struct Softmax : Vectors<S> {
     }
     for (int run = 0; run < runs; ++run) {
       const int begin = block.run_starts[run], end = block.run_starts[run + 1];
-      S& own = block.peaks[block.owner_of[begin]];
+      S& own = block.peaks[block.owner_of_run[run]];
       S peak = own;
       for (int lane = begin; lane < end; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
       shrinks[run] = own - peak;
       own = peak;
     }
-    for (int lane = 0; lane < lanes; ++lane) peaks[lane] = block.peaks[block.owner_of[lane]];
+    for (int lane = 0; lane < lanes; ++lane) {
+      peaks[lane] = block.peaks[block.owner_of_run[block.run_of_lane[lane]]];
+    }
     for (int run = 0; run < runs; run += kCount) store(shrinks + run, exp2(load(shrinks + run)));
 
     for (int lane = 0; lane < lanes; lane += kCount) {
@@ -89,7 +91,7 @@ struct Softmax : Vectors<S> {
       const int begin = block.run_starts[run], end = block.run_starts[run + 1];
       S total = 0;
       for (int lane = begin; lane < end; ++lane) total += totals[lane];
-      S& own = block.totals[block.owner_of[begin]];
+      S& own = block.totals[block.owner_of_run[run]];
       own = own * shrinks[run] + total;
     }
     add_partners(block, block.mixing, block.weights, [&](int run) { return shrinks[run]; });

@@ -1,8 +1,7 @@
 // Tokens to and from the type of sums, for one instruction set. The compiler vectorises the loops.
 #pragma once
 
-#include "cpu/attention/block.h"
-#include "cpu/common/vectors.h"
+#include "cpu/attention/products.h"
 
 namespace jax_prune::cpu {
 namespace {
@@ -79,19 +78,25 @@ void widen(const typename Format::Stored* from, int count, S* to) {
 
 template <class S>
 void gather(const Tokens& from, const uint32_t* chosen, int count, S* to, int width) {
+  using Chain = Vectors<S, kChainBytes>;
   visit_format<S>(from.dtype, [&]<class Format>(Format) {
     for (int i = 0; i < count; ++i) {
       const void* token = from.data + chosen[i] * from.stride;
+      // The padding is shorter than this vector.
+      if (from.dim < width) Chain::store(to + (i + 1) * width - Chain::kCount, Chain::all(0));
       widen<Format>(static_cast<const typename Format::Stored*>(token), from.dim, to + i * width);
     }
   });
 }
 
 template <class S>
-void store(const S* features, S factor, const Tokens& to, uint32_t token) {
+void store(const S* from, int width, const S* factors, const Tokens& to, Span chosen) {
   visit_format<S>(to.dtype, [&]<class Format>(Format) {
-    auto* stored = reinterpret_cast<typename Format::Stored*>(to.data + token * to.stride);
-    convert(features, to.dim, stored, [=](S x) { return Format::narrow(x * factor); });
+    for (uint32_t token = chosen.begin; token < chosen.end; ++token, from += width) {
+      auto* stored = reinterpret_cast<typename Format::Stored*>(to.data + token * to.stride);
+      convert(from, to.dim, stored,
+              [factor = *factors++](S x) { return Format::narrow(x * factor); });
+    }
   });
 }
 

@@ -63,15 +63,15 @@ void multiply(Left a, const S* b, int64_t b_pitch, int rows, int depth, int widt
 }
 
 template <class S>
-void transpose_owners(const Features<S>& features, int owners) {
+void transpose_owners(const Features<S>& features, int runs) {
   using V = Vectors<S, kChainBytes>;
   const int width = features.width;
-  for (int owner = 0; owner < owners; owner += V::kCount) {
+  for (int owner = 0; owner < runs; owner += V::kCount) {
     for (int d = 0; d < width; d += V::kCount) {
-      const S* from = features.owners + owner * width + d;
       S* to = features.transposed + d * kTileSide + owner;
       typename V::Vector square[V::kCount];
-      UNROLLED for (int i = 0; i < V::kCount; ++i) square[i] = V::load(from + i * width);
+      UNROLLED for (int i = 0; i < V::kCount; ++i) square[i] =
+          V::load(features.owners[owner + i] + d);
       V::transpose(square);
       UNROLLED for (int i = 0; i < V::kCount; ++i) V::store(to + i * kTileSide, square[i]);
     }
@@ -80,7 +80,7 @@ void transpose_owners(const Features<S>& features, int owners) {
 
 template <class S>
 void tile_dots(const Block<S>& block, const Features<S>& features, S* cells) {
-  const S* partners = features.copies;
+  const S* partners = features.partners[0];
   const int64_t width = features.width;
   multiply<kChains<S>>([=](int64_t line, int64_t d) { return partners[line * width + d]; },
                        features.transposed, kTileSide, block.lines, width, block.lanes,
@@ -101,7 +101,7 @@ void list_dots(const Block<S>& block, const Features<S>& features, S* cells) {
     UNROLLED for (int part = 0; part < kPairs; part += kAtOnce) {
       for (int64_t d = 0; d < width; d += V::kCount) {
         UNROLLED for (int i = part; i < part + kAtOnce; ++i) {
-          const S* owner = features.owners + block.owner_of[first + i] * width;
+          const S* owner = features.owners[block.run_of_lane[first + i]];
           const S* partner = features.partners[first + i];
           chains[i] = V::multiply_add(V::load(owner + d), V::load(partner + d), chains[i]);
         }
@@ -130,7 +130,7 @@ void add_partners(const Block<S>& block, const Features<S>& features, const S* w
   };
   if (block.is_tile) {
     multiply<1>([=](int64_t owner, int64_t line) { return weights[line * kTileSide + owner]; },
-                features.copies, width, block.runs, block.lines, width,
+                features.partners[0], width, block.runs, block.lines, width,
                 [=](auto strip, int64_t owner, int64_t d, int, auto sums) {
                   add(strip, owner, owner, d, sums);
                 });
@@ -147,7 +147,7 @@ void add_partners(const Block<S>& block, const Features<S>& features, const S* w
           sums[v] = V::multiply_add(V::all(weights[pair]), partner, sums[v]);
         }
       }
-      const int owner = block.owner_of[begin];
+      const int owner = block.owner_of_run[run];
       UNROLLED for (int v = 0; v < V::kVectors; ++v) {
         add(strip, run, owner, first + v * V::kCount, sums[v]);
       }

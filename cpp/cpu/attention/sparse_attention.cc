@@ -50,52 +50,69 @@ Pass row_pass(const Attention& a, const Pass::Operands& scoring, const Pass::Ope
   return {a, a.rows, false, Groups::singles(a.examples), scoring, mixing};
 }
 
-// Leaves each query's peak and total in the block. A row without weight gets a total of 1.
-template <class S>
-void take_softmax(Window<S>& window, int64_t example) {
+// Calls `use()` after each block, and leaves each query's peak and total in it. A row without
+// weight gets a total of 1.
+template <class S, class Use>
+void take_softmax(Window<S>& window, int64_t example, Use use) {
   Block<S>& block = window.block;
   std::fill_n(block.peaks, kTileSide, std::numeric_limits<S>::lowest());
   std::fill_n(block.totals, kTileSide, 0);
-  window.walk(example, [&] { window.kernels.attend(block); });
-  std::replace(block.totals, block.totals + kTileSide, S{0}, S{1});
+  window.walk(example, [&] {
+    window.kernels.attend(block);
+    use();
+  });
+  for (S& total : block.totals) total = total == 0 ? 1 : total;
 }
 
 template <class S>
 void attend(const Attention& a, const AttentionResults& results, const Workers& workers) {
   const Pass pass = row_pass(a, {a.query, a.key, {}}, {{}, a.value, results.out});
   for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t example) {
-    take_softmax(window, example);
+    take_softmax(window, example, [] {});
     const Block<S>& block = window.block;
     const Masks masks(a, example);
-    const Tokens out = tokens_of(results.out, example);
     const bool* invalid_rows = a.invalid_rows.example<bool>(example);
     S* lse = results.lse.example<S>(example);
+    S factors[kTileSide];
     for (uint32_t owner = 0, row = window.rows.begin; row < window.rows.end; ++owner, ++row) {
       const bool is_invalid = invalid_rows[row] && masks.has_query(row);
-      window.store(block.mixing, owner, is_invalid ? NAN : 1 / block.totals[owner], out);
+      factors[owner] = is_invalid ? NAN : 1 / block.totals[owner];
       lse[row] = block.peaks[owner] + std::log2(block.totals[owner]);
     }
+    window.store(block.mixing, factors, tokens_of(results.out, example));
   });
 }
 
-// Computes each logit twice, because the weights' dtype is too coarse to hold it in between.
 template <class S>
-void weigh(const Attention& a, const Tensor& weights, const Workers& workers) {
+void weigh(const Attention& a, const Tensor& results, const Workers& workers) {
   require(!a.rows.tile_ends, "the weights follow the entries of rows, and take no tiles");
   const Pass pass = row_pass(a, {a.query, a.key, {}}, {});
   for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t example) {
-    take_softmax(window, example);
-    Block<S>& block = window.block;
-    S totals[kTileSide];
-    std::copy_n(block.totals, kTileSide, totals);
-    const Tokens entries = tokens_of(weights, example);
-    window.walk(example, [&] {
-      window.kernels.attend(block);  // the peaks are final
-      for (int lane = 0; lane < block.run_starts[block.runs]; ++lane) {
-        window.kernels.store(block.weights + lane, 1 / totals[block.owner_of[lane]], entries,
-                             window.entries[lane]);
+    const Block<S>& block = window.block;
+    const Span entries = a.rows.entries_of(example, window.rows);
+    // Each weight is relative to its row's peak at the time.
+    struct Provisional {
+      S weight = 0, peak = 0;
+      int owner = -1;
+    };
+    std::vector<Provisional> pairs(entries.size());
+    take_softmax(window, example, [&] {
+      for (int lane = 0; lane < window.used_lanes(); ++lane) {
+        const uint32_t place = window.entries[lane] - entries.begin;
+        const int owner = window.owner_of(lane);
+        if (place < pairs.size()) pairs[place] = {block.weights[lane], block.peaks[owner], owner};
       }
     });
+    std::vector<S> weights(pairs.size());
+    std::ranges::transform(pairs, weights.begin(), [&](const Provisional& pair) -> S {
+      if (pair.owner < 0) return 0;
+      const S rise = block.peaks[pair.owner] - pair.peak;
+      return (rise == 0 ? pair.weight : pair.weight * std::exp2(-rise)) / block.totals[pair.owner];
+    });
+    Tokens all = tokens_of(results, example);
+    all.dim = weights.size();  // as one long token
+    const S factor = 1;
+    window.kernels.store(weights.data(), 0, &factor, all, {entries.begin, entries.begin + 1});
   });
 }
 
@@ -115,10 +132,10 @@ void differentiate(const Pass& pass, const AttentionResults& results, S* all_mea
       if (!pass.scoring.sums && !pass.mixing.sums) continue;
       window.walk(example, [&] {
         block.has_queries_in_lines = block.is_tile && pass.is_transposed;
-        const int count = block.has_queries_in_lines ? block.lines : block.run_starts[block.runs];
+        const int count = block.has_queries_in_lines ? block.lines : window.used_lanes();
         for (int i = 0; i < count; ++i) {
           const uint32_t query =
-              pass.is_transposed ? window.partners[i] : rows.begin + block.owner_of[i];
+              pass.is_transposed ? window.partners[i] : rows.begin + window.owner_of(i);
           block.lse[i] = lse[query];
           block.means[i] = means[query];
         }
@@ -127,9 +144,9 @@ void differentiate(const Pass& pass, const AttentionResults& results, S* all_mea
     }
     const auto store = [&](const Features<S>& features, S factor, const Tensor& gradient) {
       if (!gradient) return;
-      const Tokens to = tokens_of(gradient, pass.groups.first(group));
-      for (uint32_t owner = 0; owner < rows.size(); ++owner)
-        window.store(features, owner, factor, to);
+      S factors[kTileSide];
+      std::fill_n(factors, kTileSide, factor);
+      window.store(features, factors, tokens_of(gradient, pass.groups.first(group)));
     };
     store(block.scoring, a.scale, pass.scoring.sums);
     store(block.mixing, 1, pass.mixing.sums);

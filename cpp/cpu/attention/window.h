@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <memory>
+#include <numeric>
 #include <utility>
-#include <vector>
 
 #include "cpu/attention/bitmap.h"
 #include "cpu/attention/block.h"
@@ -64,7 +65,7 @@ class Window {
   void open(uint32_t window) {
     window_ = window;
     rows = pass_.rows_of(window);
-    paired_ = 0;
+    paired_ = in_tiles_ = 0;
     for (const Side& side : sides_) {
       if (side.features.sums) std::fill_n(side.features.sums, rows.size() * side.features.width, 0);
     }
@@ -77,43 +78,60 @@ class Window {
     block.is_tile =
         pattern.tile_ends && pattern.takes_tiles(examples_, example, window_, tile_cost());
     for (Side& side : sides_) {
+      side.owners = tokens_of(side.operands.owners, example);
       side.partners = tokens_of(side.operands.partners, example);
-      if (!side.operands.owners) continue;
-      load(side.operands.owners, example, side.features.owners, side.features.width);
-      if (block.is_tile) kernels.transpose(side.features, rows.size());
+    }
+    block.runs = 0;
+    if (block.is_tile) {
+      give_each_owner_a_run();
+      for (Side& side : sides_) {
+        if (!side.operands.owners) continue;
+        find_owners(side);
+        kernels.transpose(side.features, block.runs);
+      }
     }
     const auto flush = [&](int count) {
-      complete_block(count);
+      block.is_tile ? complete_tile(count) : complete_list(count);
       use();
+      if (!block.is_tile) block.runs = 0;
     };
     pass_.is_transposed ? walk_pairs<true>(example, flush) : walk_pairs<false>(example, flush);
   }
 
   // The dot product of each owner of `mixing` with the same token of `others`.
   void dot_own_tokens(const Tensor& others, int64_t example, S* results) {
-    Features<S>& features = block.mixing;
-    load(pass_.mixing.owners, example, features.owners, features.width);
-    load(others, example, features.copies, features.width);
-    for (int i = 0; i < kTileSide; ++i) features.partners[i] = features.copies + i * features.width;
+    Side& side = sides_[1];
+    side.owners = tokens_of(side.operands.owners, example);
+    side.partners = tokens_of(others, example);
     block.is_tile = false;
-    give_each_owner_a_lane();
-    kernels.dots(block, features, block.weights);
+    give_each_owner_a_run();
+    std::iota(partners, partners + kTileSide, rows.begin);
+    find_owners(side);
+    find_partners(side, rows.size());
+    kernels.dots(block, side.features, block.weights);
     std::copy_n(block.weights, rows.size(), results);
   }
 
-  // Writes an owner's sums. A tile's zero weights do not stop NaN, but without a pair it has zeros.
-  void store(const Features<S>& features, int owner, S factor, const Tokens& to) const {
-    S* sums = features.sums + owner * features.width;
-    if (!(paired_ >> owner & 1)) std::fill_n(sums, features.width, 0);
-    kernels.store(sums, factor, to, rows.begin + owner);
+  // Writes the owners' sums times their factors. Zero weights in a tile do not stop NaN, so the
+  // sums of an owner without pairs are cleared again.
+  void store(const Features<S>& features, const S* factors, const Tokens& to) const {
+    for (uint64_t rest = in_tiles_ & ~paired_; rest; rest &= rest - 1) {
+      std::fill_n(features.sums + std::countr_zero(rest) * features.width, features.width, 0);
+    }
+    kernels.store(features.sums, features.width, factors, to, rows);
   }
+
+  int used_lanes() const { return block.run_starts[block.runs]; }
+
+  int owner_of(int lane) const { return block.owner_of_run[block.run_of_lane[lane]]; }
 
  private:
   struct Side {
     const Pass::Operands& operands;
     Features<S>& features;
-    Tokens partners = {};
-    std::vector<S> memory = {};
+    Tokens owners = {}, partners = {};
+    std::unique_ptr<S[]> memory = {};
+    S *owner_copies = nullptr, *partner_copies = nullptr;
   };
 
   static constexpr int kCacheLine = 64;
@@ -127,19 +145,38 @@ class Window {
     Features<S>& features = side.features;
     features.width = round_up(tokens_of(side.operands.partners, 0).dim, kernels.width_multiple);
     const int size = kTileSide * features.width;
-    side.memory.resize(4 * size + kCacheLine / sizeof(S));
-    const auto address = reinterpret_cast<uintptr_t>(side.memory.data());
-    features.owners = side.memory.data() + -address % kCacheLine / sizeof(S);
-    features.transposed = features.owners + size;
-    features.copies = features.transposed + size;
-    features.sums = side.operands.sums ? features.copies + size : nullptr;
-    std::fill_n(features.partners, kTileSide, features.copies);  // unused lanes are read too
+    side.memory.reset(new S[4 * size + kCacheLine / sizeof(S)]);
+    const auto address = reinterpret_cast<uintptr_t>(side.memory.get());
+    side.owner_copies = side.memory.get() + -address % kCacheLine / sizeof(S);
+    side.partner_copies = side.owner_copies + size;
+    features.transposed = side.partner_copies + size;
+    features.sums = side.operands.sums ? features.transposed + size : nullptr;
+    // Unused lanes are read too.
+    std::fill_n(features.owners, kTileSide, side.owner_copies);
+    std::fill_n(features.partners, kTileSide, side.partner_copies);
   }
 
-  void load(const Tensor& tensor, int64_t example, S* to, int width) const {
-    uint32_t own[kTileSide];
-    for (int i = 0; i < kTileSide; ++i) own[i] = rows.begin + i;
-    kernels.gather(tokens_of(tensor, example), own, rows.size(), to, width);
+  // Points to the `chosen` tokens as rows of `width`, which are copies where they must be.
+  void find(const Tokens& tokens, const uint32_t* chosen, int count, int width, bool must_copy,
+            S* copies, const S** found) const {
+    must_copy |= tokens.bytes != width * int{sizeof(S)};
+    if (must_copy) kernels.gather(tokens, chosen, count, copies, width);
+    for (int i = 0; i < count; ++i) {
+      found[i] = must_copy ? copies + i * width
+                           : reinterpret_cast<const S*>(tokens.data + chosen[i] * tokens.stride);
+    }
+  }
+
+  void find_owners(Side& side) const {
+    uint32_t chosen[kTileSide];
+    for (int run = 0; run < block.runs; ++run) chosen[run] = rows.begin + block.owner_of_run[run];
+    find(side.owners, chosen, block.runs, side.features.width, false, side.owner_copies,
+         side.features.owners);
+  }
+
+  void find_partners(Side& side, int count) const {
+    find(side.partners, partners, count, side.features.width, block.is_tile, side.partner_copies,
+         side.features.partners);
   }
 
   static void prefetch(const Tokens& tokens, uint32_t token) {
@@ -172,6 +209,7 @@ class Window {
     }
 
     if (block.is_tile) {
+      in_tiles_ = ~uint64_t{0} >> (kTileSide - rows.size());
       const Span tiles = pattern.tiles_of(example, window_);
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
         const uint32_t* tokens = pattern.tile_indices.example<uint32_t>(example) + tile * kTileSide;
@@ -198,10 +236,12 @@ class Window {
       for (; present; present &= present - 1) {
         const uint32_t owner = std::countr_zero(present), row = rows.begin + owner;
         const Span own = pattern.entries_of(example, {row, row + 1});
+        bool has_run = false;
         for (uint32_t entry = own.begin; entry < own.end; ++entry) {
           const uint32_t partner = indices[entry];
           if (!exists(!kTransposed, partner) || !has_pair(row, partner)) continue;
-          block.owner_of[count] = owner;
+          if (!std::exchange(has_run, true) || count == 0) begin_run(owner, count);
+          block.run_of_lane[count] = block.runs - 1;
           entries[count] = entry;
           add(partner);
         }
@@ -210,43 +250,37 @@ class Window {
     if (count) flush(count);
   }
 
-  void give_each_owner_a_lane() {
-    for (int lane = 0; lane < kTileSide; ++lane)
-      block.owner_of[lane] = block.run_starts[lane] = lane;
-    block.runs = block.run_starts[rows.size()] = rows.size();
+  void begin_run(int owner, int lane) {
+    block.owner_of_run[block.runs] = owner;
+    block.run_starts[block.runs++] = lane;
+    paired_ |= uint64_t{1} << owner;
   }
 
-  void find_runs(int pairs) {
-    int runs = 0;
-    for (int lane = 0, last = -1; lane < pairs; ++lane) {
-      block.run_starts[runs] = lane;
-      runs += std::exchange(last, block.owner_of[lane]) != block.owner_of[lane];
-    }
-    block.run_starts[block.runs = runs] = pairs;
-    for (int run = 0; run < runs; ++run)
-      paired_ |= uint64_t{1} << block.owner_of[block.run_starts[run]];
+  void end_runs(int lanes) {
+    block.run_starts[block.runs] = lanes;
+    block.lanes = round_up(lanes, kLaneMultiple);
   }
 
-  void complete_block(int count) {
-    if (block.is_tile) {
-      give_each_owner_a_lane();
-    } else {
-      find_runs(count);
-      block.visible[0] = ~uint64_t{0} >> (kTileSide - count);
+  void give_each_owner_a_run() {
+    for (int i = 0; i < kTileSide; ++i) {
+      block.run_of_lane[i] = block.owner_of_run[i] = block.run_starts[i] = i;
     }
-    block.lines = block.is_tile ? count : 1;
-    block.lanes = round_up(block.run_starts[block.runs], kLaneMultiple);
-    for (const Side& side : sides_) {
-      Features<S>& features = side.features;
-      const Tokens tokens = side.partners;
-      // A tile reads its partners many times, and in a buffer they may share few sets of the cache.
-      const bool in_place = !block.is_tile && tokens.bytes == features.width * int{sizeof(S)};
-      if (!in_place) kernels.gather(tokens, partners, count, features.copies, features.width);
-      for (int i = 0; i < count; ++i) {
-        features.partners[i] =
-            in_place ? reinterpret_cast<const S*>(tokens.data + partners[i] * tokens.stride)
-                     : features.copies + i * features.width;
-      }
+    block.runs = rows.size();
+    end_runs(block.runs);
+  }
+
+  void complete_tile(int count) {
+    block.lines = count;
+    for (Side& side : sides_) find_partners(side, count);
+  }
+
+  void complete_list(int count) {
+    end_runs(count);
+    block.lines = 1;
+    block.visible[0] = ~uint64_t{0} >> (kTileSide - count);
+    for (Side& side : sides_) {
+      if (side.operands.owners) find_owners(side);
+      find_partners(side, count);
     }
   }
 
@@ -254,7 +288,7 @@ class Window {
   const Groups examples_ = Groups::singles(pass_.attention.examples);
   Side sides_[2] = {{pass_.scoring, block.scoring}, {pass_.mixing, block.mixing}};
   uint32_t window_ = 0;
-  uint64_t paired_ = 0;  // the owners that have had a pair
+  uint64_t paired_ = 0, in_tiles_ = 0;  // the owners that have had a pair, and a lane in a tile
 };
 
 }  // namespace jax_prune::cpu
