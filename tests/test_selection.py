@@ -1,4 +1,5 @@
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
