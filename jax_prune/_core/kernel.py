@@ -99,9 +99,10 @@ class Kernel:
             more = self.attributes(**call.examples(operands), **dict(call.options))
             call = dataclasses.replace(call, options=(*call.options, *more.items()))
         names = (*operands, *buffers)
+        shapes = [x.shape for x in arguments] + [y.shape for y in buffers.values()]
         orders = [
-            _memory_order(x.shape, call, n in self.interleaved)
-            for n, x in zip(names, (*arguments, *buffers.values()), strict=True)
+            _memory_order(shape, call, n in self.interleaved)
+            for n, shape in zip(names, shapes, strict=True)
         ]
         # On a CPU, XLA copies a buffer that has a layout of its own. So we move the axes ourselves,
         # which cancels the caller's transpose, and keep the shape. No partitioner could split that.
