@@ -16,6 +16,7 @@ from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attentio
 from jax_prune.patterns import SparsePattern, operands_of
 
 _MAX_DIM = 256
+_DIM_MULTIPLE = 8  # so that kernels load whole vectors
 
 
 def sparse_attention(
@@ -207,10 +208,13 @@ def _attend(
         x = args.with_ndim(x, batch_ndim + own_ndim)
         return jnp.expand_dims(x, (batch_ndim, batch_ndim + 1))
 
-    # Transposing comes last, so that the lowering can cancel it.
-    operands = {
-        name: jnp.moveaxis(split_heads(x, 2, batch_ndim + 1), -4, -2) for name, x in arrays.items()
-    }
+    def by_head(x: Array) -> Array:
+        padding = 0 if implementation == "xla" else -x.shape[-1] % _DIM_MULTIPLE
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
+        # Transposing comes last, so that the lowering can cancel it.
+        return jnp.moveaxis(split_heads(x, 2, batch_ndim + 1), -4, -2)
+
+    operands = {name: by_head(x) for name, x in arrays.items()}
     for name, x in operands_of(pattern).items():
         operands[name] = split_heads(x, x.ndim - len(pattern.leading_shape))
     for name, x in masks.items():
@@ -232,4 +236,4 @@ def _attend(
         weights = results["weights"]
         return weights.reshape(*weights.shape[:-3], heads, weights.shape[-1])
     out = jnp.moveaxis(results["out"], -2, -4)
-    return out.reshape(*out.shape[:-3], heads, out.shape[-1])
+    return out.reshape(*out.shape[:-3], heads, out.shape[-1])[..., : arrays["value"].shape[-1]]
