@@ -18,6 +18,7 @@ from tests.support import FLOATS, assert_close, assert_same_bits
 from tests.test_attention import check, draw, pattern_of
 
 QUERIES, KEYS = 251, 245
+NATIVE = {"implementation": "native", "precision": "highest"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def mixed(rng):
 
 
 def attend(pattern, **options):
-    return lambda *arrays: jp.sparse_attention(*arrays, pattern, implementation="native", **options)
+    return lambda *arrays: jp.sparse_attention(*arrays, pattern, **NATIVE, **options)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -48,7 +49,7 @@ def attend(pattern, **options):
 def test_attention_in_tiles_and_lists(rng, mixed, dtype, dims):
     arrays = draw(rng, QUERIES, KEYS, dims=dims, batch=(), dtype=dtype)
     roundings = 2 if np.dtype(dtype).itemsize == 2 else 16
-    check(arrays, pattern_of(mixed), mixed, roundings=roundings, implementation="native")
+    check(arrays, pattern_of(mixed), mixed, roundings=roundings, **NATIVE)
 
 
 @pytest.mark.parametrize("has_mask", [False, True])
@@ -64,7 +65,7 @@ def test_attention_masks_tiles(rng, mixed, has_mask):
         np.where(m[..., None, None], x, np.nan) for x, m in zip(arrays, paddings, strict=True)
     ]
     options = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask, "is_causal": True}
-    options |= {"query_offset": offset, "scale": -0.3, "implementation": "native"}
+    options |= {"query_offset": offset, "scale": -0.3, **NATIVE}
     allowed = allowed & mask if has_mask else allowed
     check(arrays, pattern_of(mixed), allowed, poisoned, roundings=16, **options)
 
