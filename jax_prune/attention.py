@@ -198,11 +198,11 @@ def _attend(
     heads, key_heads = arrays["query"].shape[-2], arrays["key"].shape[-2]
     groups = (key_heads, heads // key_heads if key_heads else 1)
 
-    def split_heads(x: Array, own_ndim: int) -> Array:
+    def split_heads(x: Array, own_ndim: int, axis: int = batch_ndim) -> Array:
         x = args.with_ndim(x, batch_ndim + 1 + own_ndim)
-        count = x.shape[batch_ndim]
+        count = x.shape[axis]
         split = groups if count == heads else (count, 1)
-        return x.reshape(*x.shape[:batch_ndim], *split, *x.shape[batch_ndim + 1 :])
+        return x.reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
 
     def for_all_heads(x: Array, own_ndim: int) -> Array:
         x = args.with_ndim(x, batch_ndim + own_ndim)
@@ -211,7 +211,8 @@ def _attend(
     def by_head(x: Array) -> Array:
         padding = 0 if implementation == "xla" else -x.shape[-1] % _DIM_MULTIPLE
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
-        return split_heads(jnp.swapaxes(x, -3, -2), 2)
+        # Transposing comes last, so that the lowering can cancel it.
+        return jnp.moveaxis(split_heads(x, 2, batch_ndim + 1), -4, -2)
 
     operands = {name: by_head(x) for name, x in arrays.items()}
     for name, x in operands_of(pattern).items():
@@ -231,8 +232,8 @@ def _attend(
         scale=scale,
         precision=precision,
     )
-    result = results["out" if "value" in arrays else "weights"]
-    result = result.reshape(*result.shape[:batch_ndim], heads, *result.shape[batch_ndim + 2 :])
     if "value" not in arrays:
-        return result
-    return jnp.swapaxes(result, -3, -2)[..., : arrays["value"].shape[-1]]
+        weights = results["weights"]
+        return weights.reshape(*weights.shape[:-3], heads, weights.shape[-1])
+    out = jnp.moveaxis(results["out"], -2, -4)
+    return out.reshape(*out.shape[:-3], heads, out.shape[-1])[..., : arrays["value"].shape[-1]]
