@@ -124,6 +124,14 @@ def test_attention_survives_a_garbage_pattern(rng, mixed, spoilt):
     jp.sparse_attention_weights(*inputs[:2], pattern, implementation="native").block_until_ready()
 
 
+@pytest.mark.parametrize(("dim", "calls"), [(4, 0), (5, 2)])
+def test_tiny_heads_on_short_rows_take_xla(rng, dim, calls):
+    pattern = jp.SparsePattern.window(9, 1, 1)
+    loss = lambda x: jp.sparse_attention(x, x, x, pattern).sum()
+    lowered = jax.jit(jax.grad(loss)).lower(draw(rng, 9, 9, dims=(dim, dim))[0])
+    assert lowered.as_text().count("custom_call @jax_prune_sparse_attention") == calls
+
+
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_xla_copies_nothing_around_the_kernels(rng, batch):
     def both(pattern, *arrays):

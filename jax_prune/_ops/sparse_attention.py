@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
@@ -145,6 +145,13 @@ def _scratch(
     return module.attention_scratch_bytes(heads, *sizes, is_gradient)
 
 
+def _loses_to_xla(platform: str, operands: Arrays, _call: Call) -> bool:
+    """With tiny heads and short rows, the CPU kernel's bookkeeping outweighs the products."""
+    dim = max(operands[name].shape[-1] for name in ("query", "value") if name in operands)
+    pairs, queries = operands["indices"].shape[-1], operands["query"].shape[-2]
+    return platform == "cpu" and dim <= 4 and pairs < 16 * queries
+
+
 _INTERLEAVED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
 
 # query [queries, dim], key [keys, dim] and value [keys, value_dim], with the leaves of a pattern.
@@ -158,6 +165,7 @@ sparse_attention_op = define(
         ignores=lambda platform, **rest: _COLUMNS + _unused_tiles(platform, **rest),
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, False),
+        loses_to_xla=_loses_to_xla,
     ),
     gradient_kernel=Kernel(
         _INTERLEAVED,
@@ -165,6 +173,7 @@ sparse_attention_op = define(
         ignores=_unused_tiles,
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
+        loses_to_xla=_loses_to_xla,
     ),
     saved=("out", "lse"),
     private=("lse",),
@@ -176,5 +185,7 @@ sparse_attention_weights_op = define(
     portable=lambda **arguments: {
         "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
     },
-    kernel=Kernel(_INTERLEAVED, ignores=lambda *_, **__: _COLUMNS + _TILES),
+    kernel=Kernel(
+        _INTERLEAVED, ignores=lambda *_, **__: _COLUMNS + _TILES, loses_to_xla=_loses_to_xla
+    ),
 )
