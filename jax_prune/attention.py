@@ -16,7 +16,6 @@ from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attentio
 from jax_prune.patterns import SparsePattern, operands_of
 
 _MAX_DIM = 256
-_DIM_MULTIPLE = 8  # so that kernels load whole vectors
 
 
 def sparse_attention(
@@ -209,8 +208,6 @@ def _attend(
         return jnp.expand_dims(x, (batch_ndim, batch_ndim + 1))
 
     def by_head(x: Array) -> Array:
-        padding = 0 if implementation == "xla" else -x.shape[-1] % _DIM_MULTIPLE
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
         # Transposing comes last, so that the lowering can cancel it.
         return jnp.moveaxis(split_heads(x, 2, batch_ndim + 1), -4, -2)
 
@@ -236,4 +233,4 @@ def _attend(
         weights = results["weights"]
         return weights.reshape(*weights.shape[:-3], heads, weights.shape[-1])
     out = jnp.moveaxis(results["out"], -2, -4)
-    return out.reshape(*out.shape[:-3], heads, out.shape[-1])[..., : arrays["value"].shape[-1]]
+    return out.reshape(*out.shape[:-3], heads, out.shape[-1])

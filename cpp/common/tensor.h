@@ -55,7 +55,9 @@ class Divisor {
     return (static_cast<uint32_t>(uint64_t{n} * by.magic_ >> 32) + n) >> by.shift_;
   }
 
-  HOST_DEVICE friend uint32_t operator%(uint32_t n, const Divisor& by) { return n - n / by * by.value_; }
+  HOST_DEVICE friend uint32_t operator%(uint32_t n, const Divisor& by) {
+    return n - n / by * by.value_;
+  }
 
  private:
   uint32_t value_ = 1, shift_ = 0, magic_ = 1;

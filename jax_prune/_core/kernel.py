@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -21,6 +22,8 @@ class Kernel:
 
     # The operands and results that are laid out as `Call.inner_ndim` says.
     interleaved: tuple[str, ...] = ()
+    # For a platform, the multiple to which the last axis of interleaved buffers is padded.
+    row_multiples: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
     # The results that the handler itself sums over the examples that share them.
     sums: tuple[str, ...] = ()
     # The results that the handler adds to in place, and so returns in float32 or wider.
@@ -80,11 +83,18 @@ class Kernel:
             # Each shard therefore gets a copy of its own.
             return with_sizes(batch, axes, lambda size: 1 if devices == 1 else min(size, devices))
 
+        def own_shape(name: str, x: Any) -> Shape:
+            shape = x.shape[call.batch_ndim :]
+            if name not in self.interleaved or platform not in self.row_multiples:
+                return shape
+            return (*shape[:-1], shape[-1] + -shape[-1] % self.row_multiples[platform])
+
+        operands = {n: _resized(x, own_shape(n, x)) for n, x in operands.items()}
         summed = [set(shared_axes(results[n].shape, batch)) for n in self.sums if n in results]
         buffers = {
             n: jax.core.ShapedArray(
                 (shared(list(set.intersection(*summed))) if n in self.sums else batch)
-                + x.shape[call.batch_ndim :],
+                + own_shape(n, x),
                 np.float32 if n in self.accumulates and x.dtype.itemsize < 4 else x.dtype,
             )
             for n, x in results.items()
@@ -128,9 +138,18 @@ class Kernel:
                 for y, order in zip(outputs, orders[len(arguments) :], strict=True)
             ]
         return {
-            n: sum_to(y, x.shape).astype(x.dtype)
+            n: sum_to(_resized(y, x.shape[call.batch_ndim :]), x.shape).astype(x.dtype)
             for (n, x), y in zip(results.items(), outputs, strict=False)
         }
+
+
+def _resized(x: Array, trailing: Shape) -> Array:
+    """With its last axes padded with zeros, or cut, to `trailing`."""
+    shape = x.shape[: x.ndim - len(trailing)] + trailing
+    if shape == x.shape:
+        return x
+    changes = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
+    return jax.lax.pad(x, np.zeros((), x.dtype), changes)
 
 
 def _memory_order(shape: Shape, call: Call, is_interleaved: bool) -> tuple[int, ...]:

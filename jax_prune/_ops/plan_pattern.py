@@ -68,19 +68,25 @@ def _portable_plan(
         return jnp.pad(later, (1, 0), constant_values=True)[:capacity]
 
     def as_given() -> tuple[Array, ...]:
-        return rows, columns, entries, kept
+        fillers = zip((rows, columns, entries), (queries, keys, capacity), strict=True)
+        return tuple(jnp.where(kept, x, filler) for x, filler in fillers)
+
+    def without_gaps(kept: Array, *arrays: Array) -> tuple[Array, ...]:
+        places = jnp.where(kept, jnp.cumsum(kept, dtype=np.int32) - 1, capacity)
+        return tuple(
+            jnp.full(capacity, filler, np.int32).at[places].set(x, mode="drop")
+            for x, filler in zip(arrays, (queries, keys, capacity), strict=True)
+        )
 
     def sorted_once_each() -> tuple[Array, ...]:
         *pairs, origins = lax.sort((jnp.where(kept, rows, queries), columns, entries), num_keys=2)
-        return *pairs, origins, rises(*pairs) & (pairs[0] < queries)
+        return without_gaps(rises(*pairs) & (pairs[0] < queries), *pairs, origins)
 
-    is_sorted = (rises(rows, columns) | (rows >= queries)).all()
-    rows, columns, origins, kept = lax.cond(is_sorted, as_given, sorted_once_each)
-    places = jnp.where(kept, jnp.cumsum(kept, dtype=np.int32) - 1, capacity)
-    rows, columns, origins = (
-        jnp.full(capacity, filler, np.int32).at[places].set(x, mode="drop")
-        for x, filler in ((rows, queries), (columns, keys), (origins, capacity))
-    )
+    is_unsorted = ~rises(rows, columns) & (rows < queries)
+    follows_gap = kept & ~jnp.pad(kept, (1, 0), constant_values=True)[:capacity]
+    disorder = jnp.where(is_unsorted, 2, follows_gap.astype(np.int32)).max(initial=0)
+    remedies = [as_given, lambda: without_gaps(kept, rows, columns, entries), sorted_once_each]
+    rows, columns, origins = lax.switch(disorder, remedies)
     # Under jit, XLA drops this sort unless a gradient needs it.
     by_column, column_indices = lax.sort_key_val(columns, rows)
     return {

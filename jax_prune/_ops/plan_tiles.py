@@ -43,7 +43,7 @@ def _slots_by_marking(
     windows: Array, columns: Array, count: int, width: int
 ) -> tuple[Array, Array]:
     """Each pair's place among the distinct columns of its window, and each window's number."""
-    marks = jnp.zeros((count, width), np.int8).at[windows, columns].set(1, mode="drop")
+    marks = jnp.zeros((count, width), np.int32).at[windows, columns].set(1, mode="drop")
     ranks = jnp.cumsum(marks, 1, dtype=np.int32)
     return ranks.at[windows, columns].get(mode="clip") - 1, ranks[:, -1]
 

@@ -153,6 +153,9 @@ def _loses_to_xla(platform: str, operands: Arrays, _call: Call) -> bool:
 
 
 _INTERLEAVED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
+_kernel = functools.partial(
+    Kernel, _INTERLEAVED, row_multiples={"cuda": 8}, loses_to_xla=_loses_to_xla
+)
 
 # query [queries, dim], key [keys, dim] and value [keys, value_dim], with the leaves of a pattern.
 # `query_offset` is present in causal attention.
@@ -160,20 +163,16 @@ sparse_attention_op = define(
     "sparse_attention",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(
-        _INTERLEAVED,
+    kernel=_kernel(
         ignores=lambda platform, **rest: _COLUMNS + _unused_tiles(platform, **rest),
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, False),
-        loses_to_xla=_loses_to_xla,
     ),
-    gradient_kernel=Kernel(
-        _INTERLEAVED,
+    gradient_kernel=_kernel(
         sums=("d_key", "d_value"),
         ignores=_unused_tiles,
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
-        loses_to_xla=_loses_to_xla,
     ),
     saved=("out", "lse"),
     private=("lse",),
@@ -185,7 +184,5 @@ sparse_attention_weights_op = define(
     portable=lambda **arguments: {
         "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
     },
-    kernel=Kernel(
-        _INTERLEAVED, ignores=lambda *_, **__: _COLUMNS + _TILES, loses_to_xla=_loses_to_xla
-    ),
+    kernel=_kernel(ignores=lambda *_, **__: _COLUMNS + _TILES),
 )

@@ -19,6 +19,8 @@ struct Tuning {
   // Fewer tiles do not repay the start of a block and the merge.
   static constexpr int kMinStep = 8;
 
+  static constexpr int kTileCost = 112;
+
   // Neighbouring blocks take enough heads to use whole cache lines.
   static constexpr int kLineBytes = 128;
 };
@@ -58,6 +60,16 @@ Pass pass_by_rows(const Attention& a, const Groups& groups, int64_t interleaved)
   return {groups, std::max<int64_t>(interleaved, 1)};
 }
 
+// How many single pairs take as long as a tile. A full tile has 64 or more, and reads no more rows
+// than they do. So it loses only where reading is cheap and its products show.
+int tile_cost(const Attention& a, int64_t width) {
+  const int64_t features = std::max(a.query.size[1], a.value.size[1]);
+  const int64_t gathered_bytes = 2 * width * a.interleaved * features * a.query.itemsize;
+  const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
+  const bool is_cheap = a.query.itemsize == 2 ? features <= 8 : features <= 16 || is_cached;
+  return is_cheap ? Tuning::kTileCost : 0;
+}
+
 // `width` counts the pattern's columns.
 Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t width, const Groups& groups,
                int64_t interleaved, int64_t max_cuts) {
@@ -65,9 +77,10 @@ Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t width, const 
   if (!suits_tiles(a)) return pass;
   const int64_t row_bytes = std::max<int64_t>(a.query.size[1], 1) * a.query.itemsize;
   pass.has_tiles = true;
-  pass.tile_cost = env("COST", 0);
-  pass.has_rows = !pattern.all_tiled || pass.tile_cost > kTileSide;
-  pass.together = Divisor(env("TOG", std::min(ceil_div(int64_t{Tuning::kLineBytes}, row_bytes), pass.interleaved)));
+  pass.tile_cost = env("COST", tile_cost(a, width));
+  pass.has_rows = !pattern.all_tiled || pass.tile_cost > 0;
+  pass.together = Divisor(
+      env("TOG", std::min(ceil_div(int64_t{Tuning::kLineBytes}, row_bytes), pass.interleaved)));
   pass.cuts = std::min(cuts_for(groups.count, groups.members, pattern.tile_indices.size[0], width),
                        max_cuts / groups.count);
   pass.by_cuts = Divisor(pass.cuts);

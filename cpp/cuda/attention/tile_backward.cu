@@ -32,7 +32,7 @@ __device__ void differentiate_softmax(const Walk& walk, const typename Walk::Sta
   start_product(d_logits, walk.own_tile(1), stage.second);
   prefetch();
   wait_for<1>(logits.products);
-  logits.keep(cells);
+  if (!is_full(cells)) logits.keep(cells);
   if (__any_sync(kAllLanes, has_huge)) {
     logits.round();
 #pragma unroll
@@ -67,23 +67,17 @@ __device__ float dot_rows(Matrix<T> a, Matrix<T> b, uint32_t row) {
   return sum_row(sum);
 }
 
-#ifndef QS
-#define QS (sizeof(T) == 4 ? 1 : 2)
-#endif
-#ifndef QB
-#define QB (kWidth == 32 ? 4 : kWidth == 64 ? 3 : 2)
-#endif
-#ifndef KS
-#define KS (sizeof(T) == 4 ? 1 : 2)
-#endif
-#ifndef KB
-#define KB (kWidth == 32 ? 3 : kWidth == 64 && sizeof(T) == 2 ? 3 : 2)
-#endif
 template <class T, int kWidth>
-using QueryWalk = TileWalk<T, kWidth, WalkShape{2, QS, false}>;
+constexpr int kStages = kWidth * sizeof(T) <= 256 ? 2 : 1;
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kTileThreads, QB)
+constexpr int kResidentBlocks = kWidth * sizeof(T) <= 128 ? 3 : 2;
+
+template <class T, int kWidth>
+using QueryWalk = TileWalk<T, kWidth, WalkShape{2, kStages<T, kWidth>, false}>;
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth> + (kWidth == 32))
     differentiate_query_tiles(const __grid_constant__ Attention a,
                               const __grid_constant__ AttentionResults results,
                               const __grid_constant__ AttentionGradients g,
@@ -92,7 +86,8 @@ __global__ void __launch_bounds__(kTileThreads, QB)
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
   const WalkArrays arrays{{&a.query, &g.d_out}, {&a.key, &a.value}, {&g.d_query, &results.out}};
-  Walk walk(a, a.rows, arrays, results.lse, task.group, task.rows, g.d_query ? task.tiles() : Span{});
+  Walk walk(a, a.rows, arrays, results.lse, task.group, task.rows,
+            g.d_query ? task.tiles() : Span{});
 
   const auto& found = walk.shared();
   float sums[2][2];
@@ -115,23 +110,23 @@ __global__ void __launch_bounds__(kTileThreads, QB)
   walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
     TileSums<kTileSide> weights, d_logits;
     const auto sum_of = [&](QuerySum which, int i) { return sums[which][half_of(i)]; };
-    differentiate_softmax(walk, stage, cells, scale, has_huge, prefetch, sum_of, weights,
-                          d_logits);
+    differentiate_softmax(walk, stage, cells, scale, has_huge, prefetch, sum_of, weights, d_logits);
     auto factor = as_factor<T>(d_logits);
     start_adding_product(gradients.sums[0], factor, stage.first);
     wait_for(gradients.sums[0]);
   });
   if (!g.d_query || !task.merge_parts(gradients)) return;
   const float factor = a.scale;
-  walk.store(0, gradients.sums[0], {sums[kLse][0] == kNoKeys ? 0 : factor, sums[kLse][1] == kNoKeys ? 0 : factor});
+  walk.store(0, gradients.sums[0],
+             {sums[kLse][0] == kNoKeys ? 0 : factor, sums[kLse][1] == kNoKeys ? 0 : factor});
 }
 
 template <class T, int kWidth>
-using KeyWalk = TileWalk<T, kWidth, WalkShape{2, KS, true}>;
+using KeyWalk = TileWalk<T, kWidth, WalkShape{2, kStages<T, kWidth>, true}>;
 
 // Here all matrices are transposed: rows are keys, and columns queries.
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kTileThreads, KB)
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
     differentiate_key_tiles(const __grid_constant__ Attention a,
                             const __grid_constant__ AttentionResults results,
                             const __grid_constant__ AttentionGradients g,
@@ -152,8 +147,8 @@ __global__ void __launch_bounds__(kTileThreads, KB)
     walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
       TileSums<kTileSide> weights, d_logits;
       const auto sum_of = [&](QuerySum which, int i) { return stage.query_sum(which, i); };
-      const bool has_huge =
-          is_huge(stage.query_sums[kLse][2 * lane()]) | is_huge(stage.query_sums[kLse][2 * lane() + 1]);
+      const bool has_huge = is_huge(stage.query_sums[kLse][2 * lane()]) |
+                            is_huge(stage.query_sums[kLse][2 * lane() + 1]);
       differentiate_softmax(walk, stage, cells & present, scale, has_huge, prefetch, sum_of,
                             weights, d_logits);
       auto key_factor = as_factor<T>(d_logits), value_factor = as_factor<T>(weights);

@@ -16,24 +16,52 @@ struct RunningSoftmax {
   TileSums<kWidth> out = {};
   TileSums<8> totals = {};
   float peak[2] = {kNoKeys, kNoKeys};
-  Cells needs_maximum = ~0u;  // the rows whose peak is missing or huge
+  Cells needs_maximum = kAllCells;  // the rows whose peak is missing or huge
 
   __device__ TileFactor<T> weigh(Logits& logits, Cells cells) {
-    logits.keep(cells);
     TileFactor<T> factor;
-    TileSums<kTileSide> weights;
+    const auto weigh_block = [&](int first) {
+      TileSums<16> weights;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) weights[i] = logits.weight(first + i, peak[half_of(i)]);
+      set_factor<T>(factor, first, weights);
+    };
 #pragma unroll 1
     for (bool is_safe = __any_sync(kAllLanes, cells & needs_maximum);; is_safe = true) {
-      if (is_safe) raise_peaks_above(logits);
+      const bool is_whole = is_full(cells);
+      if (is_safe) {
+        if (!is_whole) logits.keep(cells);
+        raise_peaks_above(logits);
+      }
+#ifdef THREEWAY
+      const Cells occupied = __reduce_or_sync(kAllLanes, cells);
+      if (is_safe || !((occupied - 0x01010101) & ~occupied & 0x80808080)) {
+        if (!is_safe && !is_whole) logits.keep(cells);
+#else
+      if (is_whole || is_safe) {
+#endif
 #pragma unroll
-      for (int i = 0; i < kTileSide / 2; ++i) weights[i] = logits.weight(i, peak[half_of(i)]);
-      factor = as_factor<T>(weights);
+        for (int first = 0; first < kTileSide / 2; first += 8) weigh_block(first);
+      } else {
+        // Along the edge of a band or a diagonal, a warp finds whole blocks of 16 x 16 empty.
+#ifndef THREEWAY
+        const Cells occupied = __reduce_or_sync(kAllLanes, cells);
+#endif
+#pragma unroll
+        for (int first = 0; first < kTileSide / 2; first += 8) {
+          if (occupied >> first & 0xff) {
+            logits.keep(cells, first, first + 8);
+            weigh_block(first);
+          } else {
+            set_factor<T>(factor, first, TileSums<16>{});
+          }
+        }
+      }
       uint32_t bits = 0;
 #pragma unroll
       for (const uint32_t word : factor.items) bits |= word;
-      if (!__any_sync(kAllLanes, bits & kReachesTwo) || is_safe) break;
+      if (!__any_sync(kAllLanes, bits & kReachesTwo) || is_safe) return factor;
     }
-    return factor;
   }
 
   __device__ float total(int half) const { return totals[2 * half]; }
@@ -75,17 +103,17 @@ struct RunningSoftmax {
   }
 };
 
-#ifndef FS
-#define FS (sizeof(T) == 4 ? 1 : 2)
-#endif
-#ifndef FB
-#define FB (kWidth * sizeof(T) <= 128 ? 4 : kWidth == 64 ? 3 : 2)
-#endif
+// Wide rows take one stage, which leaves room for more blocks to hide each other's loads.
 template <class T, int kWidth>
-using Walk = TileWalk<T, kWidth, WalkShape{1, FS, false}>;
+using Walk = TileWalk<T, kWidth, WalkShape{1, kWidth * sizeof(T) <= 128 ? 2 : 1, false}>;
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kTileThreads, FB)
+constexpr int kResidentBlocks = kWidth <= 64     ? 4
+                                : sizeof(T) == 2 ? 3
+                                                 : 2;
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
     attend_tiles(const __grid_constant__ Attention a,
                  const __grid_constant__ AttentionResults results,
                  const __grid_constant__ Pass pass, float scale) {
@@ -128,7 +156,8 @@ __global__ void __launch_bounds__(kTileThreads, FB)
     const bool has_keys = (flags >> half & 1) && total != 0;
     factors[half] = flags >> half & 4 ? NAN : has_keys ? __fdividef(1, total) : 0;
     const float lse = has_keys ? softmax.peak[half] + __log2f(total) : kNoKeys;
-    if (row < rows.end && lane() % 4 == 0) in_global_memory(walk.shared().all_query_sums[0])[row] = lse;
+    if (row < rows.end && lane() % 4 == 0)
+      in_global_memory(walk.shared().all_query_sums[0])[row] = lse;
   }
   walk.store(0, softmax.out, factors);
 }

@@ -14,6 +14,9 @@ constexpr float kNoKeys = -FLT_MAX;
 
 // Bit i tells whether a thread's sum i of a tile is a pair.
 using Cells = uint32_t;
+constexpr Cells kAllCells = ~0u;
+
+__device__ inline bool is_full(Cells cells) { return __all_sync(kAllLanes, cells == kAllCells); }
 
 // The cells of one of a thread's two rows.
 __device__ constexpr Cells cells_of_half(int half) { return 0x33333333u << 2 * half; }
@@ -27,12 +30,11 @@ struct Logits {
   TileSums<kTileSide> products;
   float scale;
 
-  // Leaves -inf where there is no pair.
-  __device__ void keep(Cells cells) {
-    if (__all_sync(kAllLanes, cells == ~0u)) return;
+  // Makes the logits -inf where sums from `first` to `end` are no pairs.
+  __device__ void keep(Cells cells, int first = 0, int end = kTileSide / 2) {
     const float lowest = copysignf(INFINITY, -scale);
 #pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
+    for (int i = first; i < end; ++i) {
       if (!(cells >> i & 1)) products[i] = lowest;
     }
   }
@@ -85,6 +87,7 @@ class TileWalk {
 
   static constexpr int kTileBytes = (kShape.own_tiles + 2 * kShape.stages) * Tile::kBytes;
   static constexpr int kSharedBytes = kTileBytes + sizeof(Shared);
+  static_assert(kShape.stages == 1 || kSharedBytes <= 99 * 1024, "some cards have no more");
   static_assert(sizeof(Shared) <= kSharedBytesBesideTiles);
 
   // Keys and values, or queries and the output's gradient.
@@ -94,7 +97,8 @@ class TileWalk {
 
     // For the query of a thread's sum `i`.
     __device__ float query_sum(int which, int i) const {
-      return Vector<float, 4>::load(&query_sums[which][i / 8 * 16 + lane() % 4 * 4])[i / 4 % 2 * 2 + i % 2];
+      return Vector<float, 4>::load(
+          &query_sums[which][i / 8 * 16 + lane() % 4 * 4])[i / 4 % 2 * 2 + i % 2];
     }
   };
 
@@ -103,7 +107,8 @@ class TileWalk {
                       const Tensor& lse, int64_t example, Span rows, Span tiles)
       : a_(a), left_(tiles.size()) {
     const uint64_t first = tiles.begin;
-    indices_ = kept(pattern.tile_indices.example<uint32_t>(example) + first * kTileSide + Tile::own_row(0));
+    indices_ = kept(pattern.tile_indices.example<uint32_t>(example) + first * kTileSide +
+                    Tile::own_row(0));
     bitmap_ = kept(pattern.tile_bitmaps.example<uint32_t>(example) + first * kBitmapWords +
                    threadIdx.x % 4 * 32 + threadIdx.x / 4);
     if (left_ > 0) read_columns();
@@ -193,7 +198,8 @@ class TileWalk {
   }
 
   // Each warp finds a few.
-  __device__ void find_arrays(const WalkArrays& arrays, const Tensor& lse, int64_t example, Span rows) {
+  __device__ void find_arrays(const WalkArrays& arrays, const Tensor& lse, int64_t example,
+                              Span rows) {
     Shared& found = shared();
     const auto find = [&](Matrix<T>& matrix, const Tensor* tensor) {
       if (tensor) matrix = {*tensor, example};
@@ -255,7 +261,8 @@ class TileWalk {
     stage.second.gather(gathered_[1], next_columns_, own_offset_);
     if (!a_.has_masks) {
       const uint32_t word = turn * kTileThreads + threadIdx.x;
-      start_copy<sizeof(Cells)>(address_of(offsetof(Shared, cells) + word * sizeof(Cells)), bitmap_, true);
+      start_copy<sizeof(Cells)>(address_of(offsetof(Shared, cells) + word * sizeof(Cells)), bitmap_,
+                                true);
     }
     if constexpr (kShape.of_columns) fetch_query_sums(turn % kShape.stages);
     move_on();
@@ -333,7 +340,10 @@ class TileWalk {
   const Attention& a_;
   const uint32_t start_ = uniform(Tile::number(0).address);
   const uint32_t own_offset_ = kept(Tile::own_offset());
-  const uint32_t own_place_ = kShape.of_columns ? kept(threadIdx.x % 2 * kTileSide + place_of(Tile::own_row(threadIdx.x % Tile::kRowThreads / 2))) : 0;
+  const uint32_t own_place_ =
+      kShape.of_columns ? kept(threadIdx.x % 2 * kTileSide +
+                               place_of(Tile::own_row(threadIdx.x % Tile::kRowThreads / 2)))
+                        : 0;
   typename Tile::Source gathered_[2];
 
   // The next tile to fetch, and how many are left with it.

@@ -44,17 +44,23 @@ __device__ uint32_t pack(float low, float high) {
 template <class T>
 using TileFactor = Vector<uint32_t, 8 * sizeof(T)>;
 
+// Sets the part of `factor` that stands for the sums from `first` on.
+template <class T, int N>
+__device__ void set_factor(TileFactor<T>& factor, int first, const Vector<float, N>& sums) {
+#pragma unroll
+  for (int i = 0; i < N * sizeof(T) / 4; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      factor[first / 2 + i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
+    } else {
+      factor[first + i] = to_tf32(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    }
+  }
+}
+
 template <class T>
 __device__ TileFactor<T> as_factor(const TileSums<kTileRows>& sums) {
   TileFactor<T> factor;
-#pragma unroll
-  for (int i = 0; i < 8 * sizeof(T); ++i) {
-    if constexpr (sizeof(T) == 2) {
-      factor[i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
-    } else {
-      factor[i] = to_tf32(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
-    }
-  }
+  set_factor<T>(factor, 0, sums);
   return factor;
 }
 
@@ -67,11 +73,7 @@ __device__ uint32_t word_of_ones() {
 // ones. Shared memory must hold 32 words of them at `ones`.
 template <class T>
 __device__ void start_adding_rows(TileSums<8>& sums, TileFactor<T>& factor, uint32_t ones) {
-#ifdef HMMASUM
-  if constexpr (false) {
-#else
   if constexpr (wgmma::kAvailable && sizeof(T) == 2) {
-#endif
     wgmma::pin(sums);
     wgmma::pin(factor);
     wgmma::begin_group();
@@ -184,8 +186,8 @@ __device__ void start_adding_product(TileSums<kWidth>& sums, TileFactor<T>& a,
   }
 }
 
-// Writes the sums of `start_adding_product` to a tile, times a factor for each of the thread's rows.
-// A factor of zero also clears NaN.
+// Writes the sums of `start_adding_product` to a tile, times a factor for each of the thread's
+// rows. A factor of zero also clears NaN.
 template <class T, int kWidth>
 __device__ void put(SharedTile<T, kWidth> tile, TileSums<kWidth> sums, const float (&factors)[2]) {
   using Tile = SharedTile<T, kWidth>;
@@ -197,14 +199,16 @@ __device__ void put(SharedTile<T, kWidth> tile, TileSums<kWidth> sums, const flo
   }
   const uint32_t own = tile.at(row_of_half(0), lane() % 4 * (sizeof(T) == 2 ? 4 : 32));
   const auto at = [&](int i, int byte) {
-    return (own ^ byte % Tile::kPitch) + byte / Tile::kPitch * Tile::kPanelBytes + half_of(i) * 8 * Tile::kPitch;
+    return (own ^ byte % Tile::kPitch) + byte / Tile::kPitch * Tile::kPanelBytes +
+           half_of(i) * 8 * Tile::kPitch;
   };
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
     if constexpr (sizeof(T) == 2) {
       if (i % 2 == 0) *shared_pointer<uint32_t>(at(i, i / 4 * 16)) = pack<T>(sums[i], sums[i + 1]);
     } else if (i % 16 < 4) {
-      *shared_pointer<float4>(at(i, i / 16 * Tile::kPitch + i % 2 * 16)) = {sums[i], sums[i + 4], sums[i + 8], sums[i + 12]};
+      *shared_pointer<float4>(at(i, i / 16 * Tile::kPitch + i % 2 * 16)) = {
+          sums[i], sums[i + 4], sums[i + 8], sums[i + 12]};
     }
   }
 }

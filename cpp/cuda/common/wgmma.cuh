@@ -97,9 +97,11 @@ __device__ void multiply_add(float* sums, const uint32_t* a, uint64_t b) {
 // Adds each row of a[64 x 16] to all eight of its sums. `ones` are 128 bytes of them.
 template <class T>
 __device__ void add_rows(float* sums, const uint32_t* a, uint32_t ones) {
-#define ADD_ROWS(type)                                                                      \
-  WGMMA_ASM(PRODUCT("m64n8k16", type) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;" \
-            : SUMS_4(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(uint64_t{ones / 16}))
+#define ADD_ROWS(type)                                                                           \
+  WGMMA_ASM(                                                                                     \
+      PRODUCT("m64n8k16", type) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;" : SUMS_4( \
+          0) : "r"(a[0]),                                                                        \
+      "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(uint64_t{ones / 16}))
   if constexpr (std::is_same_v<T, __half>) ADD_ROWS("f16");
   if constexpr (std::is_same_v<T, __nv_bfloat16>) ADD_ROWS("bf16");
 #undef ADD_ROWS
