@@ -20,47 +20,48 @@ struct RunningSoftmax {
 
   __device__ TileFactor<T> weigh(Logits& logits, Cells cells) {
     TileFactor<T> factor;
-    const auto weigh_block = [&](int first) {
+    const auto weigh_block = [&](int first, Cells kept) {
       TileSums<16> weights;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) weights[i] = logits.weight(first + i, peak[half_of(i)]);
+      for (int i = 0; i < 8; ++i) {
+const float weight = logits.weight(first + i, peak[half_of(i)]);
+weights[i] = kept >> (first + i) & 1 ? weight : 0;
+}
       set_factor<T>(factor, first, weights);
     };
-#pragma unroll 1
-    for (bool is_safe = __any_sync(kAllLanes, cells & needs_maximum);; is_safe = true) {
-      const bool is_whole = is_full(cells);
-      if (is_safe) {
-        if (!is_whole) logits.keep(cells);
-        raise_peaks_above(logits);
-      }
-#ifdef THREEWAY
-      const Cells occupied = __reduce_or_sync(kAllLanes, cells);
-      if (is_safe || !((occupied - 0x01010101) & ~occupied & 0x80808080)) {
-        if (!is_safe && !is_whole) logits.keep(cells);
-#else
-      if (is_whole || is_safe) {
-#endif
+    const auto stays_below_two = [&] {
+      uint32_t bits = 0;
 #pragma unroll
-        for (int first = 0; first < kTileSide / 2; first += 8) weigh_block(first);
-      } else {
-        // Along the edge of a band or a diagonal, a warp finds whole blocks of 16 x 16 empty.
-#ifndef THREEWAY
-        const Cells occupied = __reduce_or_sync(kAllLanes, cells);
-#endif
+      for (const uint32_t word : factor.items) bits |= word;
+      return !__any_sync(kAllLanes, bits & kReachesTwo);
+    };
+    bool takes_maximum = __any_sync(kAllLanes, cells & needs_maximum);
+    if (!is_full(cells)) {
+#ifndef NOSKIP
+      // Along the edge of a band or a diagonal, a warp finds whole blocks of 16 x 16 empty.
+      const Cells occupied = __reduce_or_sync(kAllLanes, cells);
+      const bool has_empty_block = (occupied - 0x01010101) & ~occupied & 0x80808080;
+      if (has_empty_block && !takes_maximum) {
 #pragma unroll
         for (int first = 0; first < kTileSide / 2; first += 8) {
           if (occupied >> first & 0xff) {
-            logits.keep(cells, first, first + 8);
-            weigh_block(first);
+            weigh_block(first, cells & occupied);
           } else {
             set_factor<T>(factor, first, TileSums<16>{});
           }
         }
+        if (stays_below_two()) return factor;
+        takes_maximum = true;
       }
-      uint32_t bits = 0;
+#endif
+      logits.keep(cells);
+    }
+#pragma unroll 1
+    for (;; takes_maximum = true) {
+      if (takes_maximum) raise_peaks_above(logits);
 #pragma unroll
-      for (const uint32_t word : factor.items) bits |= word;
-      if (!__any_sync(kAllLanes, bits & kReachesTwo) || is_safe) return factor;
+      for (int first = 0; first < kTileSide / 2; first += 8) weigh_block(first, kAllCells);
+      if (stays_below_two() || takes_maximum) return factor;
     }
   }
 

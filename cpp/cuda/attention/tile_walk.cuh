@@ -30,11 +30,11 @@ struct Logits {
   TileSums<kTileSide> products;
   float scale;
 
-  // Makes the logits -inf where sums from `first` to `end` are no pairs.
-  __device__ void keep(Cells cells, int first = 0, int end = kTileSide / 2) {
+  // Makes the logits -inf where there is no pair.
+  __device__ void keep(Cells cells) {
     const float lowest = copysignf(INFINITY, -scale);
 #pragma unroll
-    for (int i = first; i < end; ++i) {
+    for (int i = 0; i < kTileSide / 2; ++i) {
       if (!(cells >> i & 1)) products[i] = lowest;
     }
   }
