@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import distributions, machine, random_shapes, report, runner
-from benchmarks.workloads import OPERATORS, WORKLOADS, Scale
+from benchmarks.workloads import EXTRAS, OPERATORS, WORKLOADS, Scale
 
-_SUITES = [*OPERATORS, "distributions", "random_shapes"]
+_SUITES = [*OPERATORS, *EXTRAS]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     tables = {**WORKLOADS[scale], "random_shapes": random_shapes.draw(arguments.seed, scale)}
     chosen = {
         suite: [
-            row for row in tables[suite] if any(t in row.label for t in arguments.match or [""])
+            row
+            for row in tables.get(suite, ())
+            if any(t in row.label for t in arguments.match or [""])
         ]
         for suite in arguments.suites or OPERATORS
     }
@@ -75,7 +77,7 @@ def _libraries(peers: str) -> frozenset[str]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="op", help=f"{', '.join(_SUITES)} (default: not the last two)")
+    add("suites", nargs="*", metavar="op", help=f"{', '.join(_SUITES)} (default: the operators)")
     add("--match", action="append", metavar="TEXT", help="only rows with TEXT in their label")
     add("--peers", choices=["none", "jax", "all"], default="all", help="(default: all installed)")
     add("--no-xla-form", action="store_true", help="neither time our XLA form nor check against it")

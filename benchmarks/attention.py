@@ -1,9 +1,10 @@
-"""Workloads for sparse_attention, with one pattern for all heads that is built beforehand."""
+"""Workloads for sparse_attention with a pattern that is built beforehand, and for building it."""
 
 import dataclasses
 from collections.abc import Iterator
 from functools import cache, partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,31 +25,64 @@ from benchmarks.case import (
 )
 from benchmarks.machine import floor_us, on_gpu
 from benchmarks.patterns import Pattern
+from jax_prune.patterns import operands_of
 
 # Beyond these, a peer's temporaries take many gigabytes and it is far from the fastest.
 _MOST_DENSE_LOGITS = 2**30
 _MOST_GATHERED_ELEMENTS = 2**30
 
 
+def _pointers(rows: np.ndarray, length: int) -> np.ndarray:
+    return np.searchsorted(rows, np.arange(length + 1)).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildPattern(Workload):
+    """`from_csr` on sorted pairs under `jit`. XLA drops what only a gradient would read."""
+
+    pattern: Pattern
+    length: int
+    backward: bool = False
+
+    @property
+    def label(self) -> str:
+        return (
+            f"build {self.pattern.name}, {self.length} tokens" + ", with backward" * self.backward
+        )
+
+    def build(self) -> Case:
+        def plan(indptr: Array, indices: Array, **_: object) -> list[Array]:
+            pattern = jax_prune.SparsePattern.from_csr(indptr, indices, (self.length,) * 2)
+            leaves = operands_of(pattern).items()
+            return [x for name, x in leaves if self.backward or not name.startswith("column")]
+
+        rows, columns = self.pattern.pairs(self.length)
+        inputs = [jnp.asarray(x) for x in (_pointers(rows, self.length), columns)]
+        return Case(inputs, plan, [], floor_us(2 * columns.nbytes))
+
+
 @dataclasses.dataclass(frozen=True)
 class SparseAttention(Workload):
-    """`shape` is (batch, seq, heads, dim)."""
+    """`shape` is (batch, seq, heads, dim). With `per_head`, each head has a copy of the pattern."""
 
     pattern: Pattern
     shape: tuple[int, int, int, int]
     dtype: DTypeLike = jnp.bfloat16
     backward: bool = False
+    per_head: bool = False
 
     @property
     def label(self) -> str:
         backward = ", with backward" if self.backward else ""
-        return f"{self.pattern.name}, {describe_array(self.shape, self.dtype)}{backward}"
+        name = self.pattern.name + " for each head" * self.per_head
+        return f"{name}, {describe_array(self.shape, self.dtype)}{backward}"
 
     def build(self) -> Case:
-        seq = self.shape[1]
+        seq, heads = self.shape[1:3]
         rows, columns = self.pattern.pairs(seq)
-        indptr = np.searchsorted(rows, np.arange(seq + 1)).astype(np.int32)
-        pattern = jax_prune.SparsePattern.from_csr(indptr, columns, (seq, seq))
+        pattern = jax_prune.SparsePattern.from_csr(_pointers(rows, seq), columns, (seq, seq))
+        if self.per_head:
+            pattern = jax.tree.map(lambda x: jnp.broadcast_to(x, (1, heads, *x.shape)), pattern)
         arrays = [random_array(self.shape, self.dtype, seed) for seed in range(3)]
         return Case(
             [*arrays, pattern],
@@ -79,7 +113,7 @@ class SparseAttention(Workload):
         fits = self.pattern.is_graph or batch * heads * dim * len(rows) <= _MOST_GATHERED_ELEMENTS
         if accurate and fits:
             yield in_jax("XLA segment sums", plain.per_edge, lambda: [rows, columns])
-        if self.pattern.is_graph:
+        if self.pattern.is_graph or seq * seq > _MOST_DENSE_LOGITS:
             return
         if batch * heads * seq * seq <= _MOST_DENSE_LOGITS:
             yield in_jax("XLA dense", partial(plain.dense, backend="xla"), lambda: [mask()])

@@ -70,6 +70,37 @@ def _graph(nodes: int, rng: np.random.Generator) -> np.ndarray:
     return np.unique(rows * nodes + rng.integers(0, nodes, len(rows)))
 
 
+def _documents(i: Any, j: Any) -> Any:
+    """Packed texts that grow in length."""
+    return (j <= i) & (i * i // 5_000_000 == j * j // 5_000_000)
+
+
+def _neighbourhood(i: Any, j: Any) -> Any:
+    return (abs(i // 56 - j // 56) <= 3) & (abs(i % 56 - j % 56) <= 3)
+
+
+def _scattered_globals(i: Any, j: Any) -> Any:
+    return (abs(i - j) <= 64) | (i % 500 == 0) | (j % 500 == 0)
+
+
+def _small_blocks(length: int, rng: np.random.Generator) -> np.ndarray:
+    blocks = (rng.random((length // 16,) * 2) < 0.1) | np.eye(length // 16, dtype=bool)
+    return np.flatnonzero(blocks.repeat(16, 0).repeat(16, 1))
+
+
+def band(left: int, right: int, step: int = 1) -> Pattern:
+    def rule(i: Any, j: Any) -> Any:
+        return (i - j <= left) & (j - i <= right) & ((i - j) % step == 0)
+
+    def draw(length: int, _rng: np.random.Generator) -> np.ndarray:
+        rows = np.arange(length)[:, None]
+        columns = rows + np.arange(-(left // step * step), right + 1, step)
+        return (rows * length + columns)[(columns >= 0) & (columns < length)]
+
+    every = f", every {step}th" if step > 1 else ""
+    return Pattern(f"window -{left} to +{right}{every}", rule, draw)
+
+
 def uniform(density: float) -> Pattern:
     """Random pairs, and the diagonal so that no row is empty."""
 
@@ -83,4 +114,11 @@ WINDOW = Pattern("window +-256 and 16 global", _window, block=128)
 STRIDED = Pattern("strided causal, 64 local and every 64th", _strided)
 FIXED = Pattern("fixed causal, own block of 128 and 8 columns of earlier ones", _fixed)
 BIGBIRD = Pattern("BigBird", draw=_bigbird, block=BIGBIRD_BLOCK)
+DOCUMENTS = Pattern("causal within packed texts", _documents)
+NEIGHBOURHOOD = Pattern("7 x 7 neighbours in an image", _neighbourhood)
+SCATTERED_GLOBALS = Pattern("window +-64 and every 500th global", _scattered_globals)
+POWERS_OF_TWO = Pattern(
+    "causal, at powers of two", lambda i, j: (j <= i) & ((i - j) & (i - j - 1) == 0)
+)
+SMALL_BLOCKS = Pattern("10% of blocks of 16", draw=_small_blocks)
 GRAPH = Pattern("graph", draw=_graph, is_graph=True)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from jax.numpy import bfloat16, float32
+from jax.numpy import bfloat16, float16, float32
 
-from benchmarks.attention import SparseAttention
+from benchmarks import patterns
+from benchmarks.attention import BuildPattern, SparseAttention
 from benchmarks.case import Workload
 from benchmarks.packing import RebuildPadding
-from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, uniform
+from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, band, uniform
 from benchmarks.ranking import RankAttention
 from benchmarks.selection import KthValue, Median, TopK, TopKMask
 from benchmarks.tokens import PruneTokens
@@ -71,6 +72,33 @@ _GPU: dict[str, Sequence[Workload]] = {
         SparseAttention(GRAPH, _CITATIONS, float32, target_us=1800),
         SparseAttention(GRAPH, _CITATIONS, float32, backward=True, target_us=5800),
         SparseAttention(GRAPH, _CITATIONS, target_us=950),
+        SparseAttention(WINDOW, _DOCUMENTS, per_head=True),
+        SparseAttention(uniform(0.01), _DOCUMENTS, per_head=True),
+        # Building should take no longer than the fastest peer's attention.
+        BuildPattern(WINDOW, 4096, target_us=248),
+        BuildPattern(WINDOW, 4096, backward=True),
+        BuildPattern(BIGBIRD, 4096, target_us=160),
+        BuildPattern(STRIDED, 4096, target_us=455),
+        BuildPattern(FIXED, 16384, target_us=3911),
+        BuildPattern(uniform(0.01), 4096, target_us=755),
+        BuildPattern(uniform(0.1), 4096, target_us=755),
+        BuildPattern(uniform(0.1), 512, target_us=542),
+        BuildPattern(GRAPH, 169_343, target_us=1749),
+    ],
+    "other_patterns": [
+        SparseAttention(band(1023, 0), (2, 8191, 8, 256)),
+        SparseAttention(patterns.DOCUMENTS, (1, 8192, 16, 128), backward=True),
+        SparseAttention(patterns.NEIGHBOURHOOD, (8, 3136, 4, 32), float16),
+        SparseAttention(band(512, 512, 4), (2, 6000, 6, 96)),
+        SparseAttention(patterns.SCATTERED_GLOBALS, (3, 3001, 12, 64), backward=True),
+        SparseAttention(uniform(0.03), (8, 1025, 8, 40)),
+        SparseAttention(patterns.POWERS_OF_TWO, (2, 8192, 8, 64), float32),
+        SparseAttention(GRAPH, (1, 50_000, 4, 16), float32, backward=True),
+        SparseAttention(patterns.SMALL_BLOCKS, (4, 2048, 16, 128), float16),
+        SparseAttention(band(7, 7), (64, 197, 12, 64)),
+    ],
+    "long_windows": [
+        SparseAttention(band(256, 256), (1, 2**log, 16, 128), backward=True) for log in (14, 17)
     ],
     "rebuild_padding": [
         RebuildPadding(8, 4096, target_us=2),
@@ -163,4 +191,5 @@ _SMOKE: dict[str, Sequence[Workload]] = {
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-OPERATORS = [name for name in _GPU if name != "distributions"]
+EXTRAS = ["distributions", "other_patterns", "long_windows", "random_shapes"]
+OPERATORS = [name for name in _GPU if name not in EXTRAS]

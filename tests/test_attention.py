@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,7 +50,7 @@ def check(arrays, pattern, allowed, given=None, roundings=8, **options):
 
 @every
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("dims", [(64, 64), (5, 19), (128, 72), (256, 1)])
+@pytest.mark.parametrize("dims", [(64, 64), (5, 19), (128, 72), (256, 1), (192, 136)])
 def test_dtypes_and_head_sizes(rng, dtype, dims, way):
     dense = rng.random((59, 97)) < 0.15
     dense[3], dense[4], dense[:, 7] = False, True, False
@@ -125,10 +127,13 @@ def test_masks_across_tiles(rng, dtype, masks, way):
 
 @natively
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize(("queries", "keys", "heads"), [(3, 5000, 1), (5000, 3, 1), (130, 300, 7)])
-def test_long_windows_are_shared_by_blocks(rng, dtype, queries, keys, heads, way):
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "dim"),
+    [(3, 5000, 1, 16), (5000, 3, 1, 16), (130, 300, 7, 64), (1100, 3, 1, 256)],
+)
+def test_long_windows_are_shared_by_blocks(rng, dtype, queries, keys, heads, dim, way):
     dense = rng.random((1, heads, queries, keys)) < np.linspace(0.9, 0, heads)[:, None, None]
-    arrays = draw(rng, queries, keys, (heads, 1), batch=(1,), dtype=dtype)
+    arrays = draw(rng, queries, keys, (heads, 1), (dim, dim), batch=(1,), dtype=dtype)
     check(arrays, pattern_of(dense), dense, roundings=64, **way)
 
 
@@ -142,6 +147,31 @@ def test_windows_that_find_no_room_for_tiles(rng, monkeypatch, way):
         assert ends.max() > 0
     assert (np.diff(pattern._tile_ends) == 0).any()
     check(draw(rng, 331, 2003, (2, 1), (64, 64), ()), pattern, dense, roundings=32, **way)
+
+
+@natively
+@pytest.mark.parametrize("spoilt", ["indptr", "indices", "tile_ends", "tile_bitmaps"])
+def test_garbage_in_a_pattern_reaches_no_other_memory(rng, spoilt, way):
+    """Sanitizers see the accesses. Without them, a neighbour with a sound pattern must be right."""
+
+    def garbage(x):
+        near, far = rng.integers(-9, 2 * int(x.max()) + 9, x.shape), rng.integers(0, 2**32, x.shape)
+        return np.where(rng.random(x.shape) < 0.8, near, far).astype(x.dtype)
+
+    dense = rng.random((2, 1, 1100, 1100)) < 0.002
+    dense[..., :70, :200] = dense[..., 3, :] = True
+    pattern = pattern_of(dense)
+    leaves = {name: x for name, x in vars(pattern).items() if name.endswith(spoilt)}
+    leaves = {name: np.stack([garbage(np.asarray(x[0])), x[1]]) for name, x in leaves.items()}
+    pattern = dataclasses.replace(pattern, **leaves)
+    *inputs, d_out = draw(rng, 1100, 1100, (1, 1))
+    options = {"mask": np.ones((1100, 1100), bool), **way}
+    found, pull = jax.vjp(lambda *a: jp.sparse_attention(*a, pattern, **options), *inputs)
+    weights = jp.sparse_attention_weights(*inputs[:2], pattern, **options)
+    out, exact, gradients = references.attention(*inputs, dense, None, d_out)
+    for actual, expected in zip((found, *pull(d_out)), (out, *gradients), strict=True):
+        assert_close_in(way, actual[1], expected[1], 64)
+    assert_close(weights[1, 0, : dense[1].sum()], exact[1][dense[1]], roundings=64)
 
 
 @natively
@@ -171,9 +201,12 @@ def test_native_error_is_at_most_twice_that_of_dense_attention(rng, dtype, lengt
 
 
 @every
-def test_huge_logits(rng, way):
-    dense = rng.random((9, 9)) < 0.7
-    arrays = draw(rng, 9, 9)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("length", [9, 150])
+def test_huge_logits(rng, dtype, length, way):
+    dense = rng.random((length, length)) < 0.7
+    # TF32 holds float16 exactly, so rounding cannot change which logit is the greatest.
+    arrays = [x.astype(dtype) for x in draw(rng, length, length, dtype=np.float16)]
     attend = lambda v: jp.sparse_attention(*arrays[:2], v, pattern_of(dense), scale=1e7, **way)
     out, _, gradients = references.attention(*arrays[:3], dense, 1e7, arrays[3])
     found, pull = jax.vjp(attend, arrays[2])
@@ -182,12 +215,34 @@ def test_huge_logits(rng, way):
 
 
 @every
-def test_a_nan_logit_is_not_hidden(rng, way):
-    query, key, value, _ = draw(rng, 3, 3, heads=(1, 1), batch=())
-    key[1] = np.nan
-    pattern = pattern_of(np.tri(3, dtype=bool))
-    out = jp.sparse_attention(query, key, value, pattern, **way)
-    assert np.isnan(out).all((1, 2)).tolist() == [False, True, True]
+@pytest.mark.parametrize("length", [3, 100])
+def test_a_nan_logit_shows_and_stays_in_its_head(rng, length, way):
+    query, key, value, _ = draw(rng, length, length, heads=(2, 2), batch=())
+    key[1, 0] = np.nan
+    out = jp.sparse_attention(query, key, value, pattern_of(np.tri(length, dtype=bool)), **way)
+    assert np.isnan(out[1:, 0]).all()
+    assert np.isfinite(out[:, 1]).all()
+
+
+@natively
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("slope", [-3, 0.2, 3])
+def test_logits_that_rise_or_fall_along_a_row(rng, dtype, slope, way):
+    """The running softmax must move its peak, from wherever the first tile left it."""
+    query, key, value, _ = draw(rng, 5, 250, heads=(1, 1), batch=(), dtype=dtype)
+    query[:], key[:] = 0, 0
+    query[:, 0, 0], key[:, 0, 0] = [4, 2, 1, 0.5, -1], np.round(slope * (np.arange(250) - 20))
+    dense = rng.random((5, 250)) < 0.8
+    dense[2, :130] = False
+    out = jp.sparse_attention(query, key, value, pattern_of(dense), **way)
+    assert_close_in(way, out, references.attention(query, key, value, dense)[0], roundings=256)
+
+
+@natively
+def test_rows_tiles_and_a_hub_in_one_pattern(rng, way):
+    dense = rng.random((900, 4000)) < 0.0005
+    dense[5] = dense[:, 77] = dense[128:192, :300] = True
+    check(draw(rng, 900, 4000, (2, 1), (8, 8), ()), pattern_of(dense), dense, roundings=64, **way)
 
 
 @every
@@ -236,6 +291,27 @@ def test_results_repeat_bit_for_bit(rng, way):
     attend = lambda *a: jp.sparse_attention(*a, pattern, **way)
     first, second = (jax.vjp(attend, *inputs)[1](d_out) for _ in range(2))
     jax.tree.map(assert_same_bits, first, second)
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_a_window_over_131072_tokens():
+    length, reach = 131072, 256
+    pattern = jp.SparsePattern.window(length, reach, reach)
+    shape = (length, 16, 128)
+    inputs = [jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) for i in range(4)]
+
+    def both(pattern, *arrays):
+        out, pull = jax.vjp(lambda *a: jp.sparse_attention(*a, pattern), *arrays[:3])
+        return out, *pull(arrays[3])
+
+    compiled = jax.jit(both).lower(pattern, *inputs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < sum(x.nbytes for x in inputs[:3])
+    # The last tokens' results depend only on those within two reaches of them.
+    tail = [np.asarray(x[-3 * reach :, -2:]) for x in inputs]
+    out, _, gradients = references.attention(*tail[:3], band(3 * reach, reach), None, tail[3])
+    for actual, expected in zip(compiled(pattern, *inputs), (out, *gradients), strict=True):
+        assert_close(actual[-reach:, -2:], expected[-reach:], roundings=2)
 
 
 @pytest.mark.parametrize(

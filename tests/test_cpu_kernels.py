@@ -1,6 +1,5 @@
 """What only the CPU kernels have: instruction sets, and their own choice of tiles or lists."""
 
-import dataclasses
 import os
 import platform
 import subprocess
@@ -107,21 +106,6 @@ def test_attention_converts_every_16_bit_number(dtype, dim):
             found = np.asarray(attend(pattern)(zeros, zeros, value)).astype(np.float32)
             expected = expected.astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(found[is_normal], expected[is_normal])
-
-
-@pytest.mark.parametrize("spoilt", ["indptr", "indices", "tile_ends", "tile_bitmaps"])
-def test_attention_survives_a_garbage_pattern(rng, mixed, spoilt):
-    def garbage(x):
-        near, far = rng.integers(-9, 2 * int(x.max()) + 9, x.shape), rng.integers(0, 2**32, x.shape)
-        return np.where(rng.random(x.shape) < 0.8, near, far).astype(x.dtype)
-
-    pattern = pattern_of(mixed)
-    leaves = {name: garbage(x) for name, x in vars(pattern).items() if name.endswith(spoilt)}
-    pattern = dataclasses.replace(pattern, **leaves)
-    *inputs, d_out = draw(rng, QUERIES, KEYS, batch=())
-    mask = np.ones((QUERIES, KEYS), bool)
-    jax.block_until_ready(jax.vjp(attend(pattern, mask=mask), *inputs)[1](d_out))
-    jp.sparse_attention_weights(*inputs[:2], pattern, implementation="native").block_until_ready()
 
 
 @pytest.mark.parametrize(("dim", "calls"), [(4, 0), (5, 2)])

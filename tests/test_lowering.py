@@ -99,6 +99,18 @@ def test_selection_scratch_is_under_a_quarter_of_a_large_input(dtype, shape):
     assert max(scratch) <= shape[1] * x.dtype.itemsize / 4
 
 
+@on_linux
+def test_a_forward_pass_takes_only_the_plan_that_it_reads():
+    def operands(precision):
+        attend = lambda x, pattern: jp.sparse_attention(x, x, x, pattern, precision=precision)
+        text = lowered(attend, np.zeros((70, 1, 8), np.float32), jp.SparsePattern.window(70, 1, 1))
+        return set(re.findall(r"(\w+) = (?:array<i64|dense<\[)", text))
+
+    assert {"indices", "tile_bitmaps"} <= operands(None)
+    assert not any(name.startswith("column") for name in operands(None))
+    assert "tile_bitmaps" not in operands("highest")
+
+
 def test_native_raises_where_there_is_no_kernel():
     top = lambda x: jp.top_k(x, 1, implementation="native")
     with pytest.raises(ValueError, match="implementation='native' needs a top_k kernel"):

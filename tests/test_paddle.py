@@ -169,6 +169,14 @@ class TestSparseAttention:
         out = paddle.sparse_attention(*inputs, flat_csr(dense), implementation=implementation)
         assert_close(out, reference_attention(*inputs, dense, d_out)[0][0])
 
+    def test_nan_stays_in_its_matrix_on_tensor_cores(self, rng, implementation):
+        dense = rng.random((2, 2, 37, 37)) < 0.8
+        *inputs, d_out = normal(rng, (4, 2, 2, 37, 16), np.float16)
+        expected = reference_attention(*inputs, dense, d_out)[0][0]
+        inputs[2][0, 1] = expected[0, 1] = np.nan
+        out = paddle.sparse_attention(*inputs, flat_csr(dense), implementation=implementation)
+        assert_close(out, expected, roundings=2)
+
     @pytest.mark.parametrize("form", ["flat", "traced", "bcsr", "pattern"])
     def test_softmax_is_laid_out_as_the_given_columns(self, rng, form, implementation):
         *inputs, d_out = normal(rng, (4, 2, 3, 5, 4))

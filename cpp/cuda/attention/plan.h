@@ -3,14 +3,18 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+
 #include "common/attention.h"
 
 namespace jax_prune::cuda {
 
-constexpr int kMaxTiledHeadSize = 128;
+inline int64_t head_size(const Attention& a) { return std::max(a.query.size[1], a.value.size[1]); }
+
+constexpr int kMaxTileRowBytes = 512;
 
 // Heads are padded to the next width that has tile kernels.
-constexpr int tile_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64 : 128; }
+constexpr int tile_width(int64_t dim) { return 1 << std::max(ceil_log2(dim), 5); }
 
 // A pass over the rows of a pattern, or over its columns. Each window goes to the tile kernel or
 // to the row kernel, and each group of examples adds to one result.
@@ -18,12 +22,13 @@ struct Pass {
   Groups groups;
   int64_t interleaved;  // so many groups have their results side by side in memory
   bool has_tiles = false, has_rows = true;
-  int tile_cost = 0;  // in single pairs
+  int tile_cost = 0;                // in single pairs
+  uint32_t* leaves_rows = nullptr;  // 0, until the tile kernel leaves a window to the row kernel
 
   // The tile kernel cuts each group's list of tiles at equal steps. A window that is longer than a
   // step is shared by one block for each cut in it, and the last to finish merges their sums.
   uint32_t cuts = 0, min_step = 1;
-  uint32_t* arrivals = nullptr;  // for each cut; zeros
+  uint32_t* arrivals = nullptr;  // for each cut; zeros before and after
   char* parts = nullptr;         // for each cut
 
   Divisor together;  // groups whose blocks for one window are neighbours
@@ -39,9 +44,9 @@ struct Pass {
   }
 };
 
-// What a block hands in for a window that it shares: one or two tiles of sums, and a little more.
-HOST_DEVICE constexpr int64_t part_bytes(int width, int tiles) {
-  return kTileSide * (tiles * width + 16) * sizeof(float);
+// What a block hands in for a window that it shares: `width` sums a row, and a few more.
+HOST_DEVICE constexpr int64_t part_bytes(int width) {
+  return kTileSide * (width + 16) * sizeof(float);
 }
 
 constexpr int kSharedBytesBesideTiles = 3072;

@@ -47,8 +47,7 @@ struct RowGrid {
 
   RowGrid(const Attention& attention, const Pass& pass, int64_t tokens)
       : pass(pass), tokens(tokens) {
-    const int64_t features = std::max(attention.query.size[1], attention.value.size[1]);
-    log_lanes = ceil_log2(ceil_div(features, kLaneFeatures));
+    log_lanes = ceil_log2(ceil_div(head_size(attention), kLaneFeatures));
   }
 
   Grid grid() const {
@@ -116,6 +115,7 @@ __device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk
   using Sums = decltype(walk(RowGroup(grid, pattern, 0)));
   __shared__ bool is_long[kRowWarps];
   __shared__ Sums parts[kRowThreads];
+  if (grid.pass.has_tiles && !*grid.pass.leaves_rows) return;
   const int warp = threadIdx.x / kWarpSize;
   RowGroup group(grid, pattern, warp);
   const Span own = group.entries(pattern, grid.pass.groups.first(group.example));

@@ -1,7 +1,6 @@
 // Chooses between tiles and rows, and divides the scratch space.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "cuda/attention/plan.h"
 #include "cuda/attention/sparse_attention.h"
@@ -10,48 +9,58 @@
 namespace jax_prune::cuda {
 namespace {
 
-int env(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-
 // Measured on an H100.
 struct Tuning {
-  // Cuts in all: about two for each block that runs at a time.
-  static constexpr int kCuts = 1024;
+  // Cuts in all: at least two for each block that runs at a time. More shorten the longest task,
+  // but each starts a block, so they stay few beside the windows.
+  static constexpr int64_t kFewestCuts = 1024, kMostCuts = 4096, kWindowsPerCut = 3;
   // Fewer tiles do not repay the start of a block and the merge.
   static constexpr int kMinStep = 8;
 
+  // The single pairs that take as long as a tile, where their rows are cheap to read.
   static constexpr int kTileCost = 112;
 
   // Neighbouring blocks take enough heads to use whole cache lines.
-  static constexpr int kLineBytes = 128;
+  static constexpr int64_t kLineBytes = 128;
 };
 
-// The cuts for each of `count` groups, whose patterns have room for `tiles` and `width` columns.
-int64_t cuts_for(int64_t count, int64_t members, int64_t tiles, int64_t width) {
-  if (ceil_div(width, kTileSide) * members <= 2 * Tuning::kMinStep) return 0;
-  const int64_t cuts =
-      std::min(env("CUTS", Tuning::kCuts) / count, tiles * members / Tuning::kMinStep);
-  return cuts > 1 ? cuts : 0;
-}
-
-// Each cut has a counter, and room for a part.
-int64_t cut_bytes(int width, bool is_gradient) {
-  return sizeof(uint32_t) * 2 + part_bytes(width, 1 + is_gradient);
-}
+// Scratch space holds the means of a gradient, two flags, two counters for each cut, and a part
+// for each cut. This covers the flags and the parts' alignment.
+constexpr int kSpareBytes = 32;
 
 int64_t mean_bytes(int64_t queries) { return round_up(queries * int64_t{sizeof(double)}, 16); }
 
-int width_of(const Attention& a) { return tile_width(std::max(a.query.size[1], a.value.size[1])); }
+int64_t cut_bytes(int width, bool is_gradient) {
+  return 2 * sizeof(uint32_t) + part_bytes(is_gradient ? std::min(2 * width, kMaxHeadSize) : width);
+}
+
+// The cuts that are worth having in all, if the patterns have room for `tiles` each, and a window
+// of all examples that share it can have `longest`.
+int64_t useful_cuts(int64_t examples, int64_t queries, int64_t tiles, int64_t longest) {
+  if (longest <= 2 * Tuning::kMinStep) return 0;
+  const int64_t cuts = examples * ceil_div(queries, kTileSide) / Tuning::kWindowsPerCut;
+  return std::min(std::clamp(cuts, Tuning::kFewestCuts, Tuning::kMostCuts),
+                  examples * tiles / Tuning::kMinStep);
+}
 
 // The same in every pass, so that the gradient finds the logits that the forward pass had.
 bool suits_tiles(const Attention& a) {
-  const int64_t stride = std::max(
-      {a.query.stride[0], a.key.stride[0], a.value.stride[0], a.interleaved * a.value.size[1]});
+  const int64_t stride = std::max<int64_t>(a.interleaved, 1) * head_size(a) * a.query.itemsize;
+  const int width = tile_width(head_size(a));
   return a.rows.tile_ends && a.query.itemsize <= 4 &&
-         std::max(a.query.size[1], a.value.size[1]) <= kMaxTiledHeadSize &&
-         stride * a.query.itemsize <= UINT32_MAX &&
-         least_shared_bytes(width_of(a), a.query.itemsize) <=
-             device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) &&
-         !env("ROWS", 0);
+         width * a.query.itemsize <= kMaxTileRowBytes && stride <= UINT32_MAX &&
+         least_shared_bytes(width, a.query.itemsize) <=
+             device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+}
+
+// A tile reads no more rows than its pairs would, so it loses only where reading is cheap and its
+// products show. If even the most tiles that the pattern could have would pay, no window asks.
+int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
+  if (pattern.indices.size[0] >= Tuning::kTileCost * pattern.tile_indices.size[0]) return 0;
+  const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
+  const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
+  const bool is_cheap = a.query.itemsize == 2 ? head_size(a) <= 8 : head_size(a) <= 16 || is_cached;
+  return is_cheap ? Tuning::kTileCost : 0;
 }
 
 Pass pass_by_rows(const Attention& a, const Groups& groups, int64_t interleaved) {
@@ -60,70 +69,68 @@ Pass pass_by_rows(const Attention& a, const Groups& groups, int64_t interleaved)
   return {groups, std::max<int64_t>(interleaved, 1)};
 }
 
-// How many single pairs take as long as a tile. A full tile has 64 or more, and reads no more rows
-// than they do. So it loses only where reading is cheap and its products show.
-int tile_cost(const Attention& a, int64_t width) {
-  const int64_t features = std::max(a.query.size[1], a.value.size[1]);
-  const int64_t gathered_bytes = 2 * width * a.interleaved * features * a.query.itemsize;
-  const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
-  const bool is_cheap = a.query.itemsize == 2 ? features <= 8 : features <= 16 || is_cached;
-  return is_cheap ? Tuning::kTileCost : 0;
-}
-
-// `width` counts the pattern's columns.
-Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t width, const Groups& groups,
-               int64_t interleaved, int64_t max_cuts) {
+Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t columns, const Groups& groups,
+               int64_t interleaved, int64_t room_for_cuts) {
   Pass pass = pass_by_rows(a, groups, interleaved);
   if (!suits_tiles(a)) return pass;
-  const int64_t row_bytes = std::max<int64_t>(a.query.size[1], 1) * a.query.itemsize;
+  require(room_for_cuts >= 0, "scratch is too small");
   pass.has_tiles = true;
-  pass.tile_cost = env("COST", tile_cost(a, width));
+  pass.tile_cost = tile_cost(a, pattern, columns);
   pass.has_rows = !pattern.all_tiled || pass.tile_cost > 0;
-  pass.together = Divisor(
-      env("TOG", std::min(ceil_div(int64_t{Tuning::kLineBytes}, row_bytes), pass.interleaved)));
-  pass.cuts = std::min(cuts_for(groups.count, groups.members, pattern.tile_indices.size[0], width),
-                       max_cuts / groups.count);
-  pass.by_cuts = Divisor(pass.cuts);
+  const int64_t row_bytes = std::max<int64_t>(head_size(a) * a.query.itemsize, 1);
+  pass.together = Divisor(std::min(ceil_div(Tuning::kLineBytes, row_bytes), pass.interleaved));
   pass.by_windows = Divisor(pattern.windows());
+
+  const int64_t longest = ceil_div(columns, kTileSide) * groups.members;
+  const int64_t useful =
+      useful_cuts(a.examples, a.query.size[0], pattern.tile_indices.size[0], longest);
+  const int64_t cuts = std::min(useful, room_for_cuts) / groups.count;
+  pass.cuts = cuts > 1 ? cuts : 0;
+  pass.by_cuts = Divisor(pass.cuts);
   // Parts are merged one after the other, so they should be no more than each has tiles.
-  const int64_t balanced = std::sqrt(ceil_div(width, kTileSide) * groups.members);
-  pass.min_step = ceil_div(std::max<int64_t>(balanced, Tuning::kMinStep), groups.members);
+  pass.min_step = ceil_div(std::max<int64_t>(std::sqrt(longest), Tuning::kMinStep), groups.members);
   return pass;
 }
 
-// The passes run one after the other, so they share the room for parts.
-void place_cuts(std::initializer_list<Pass*> passes, char* room, cudaStream_t stream) {
-  uint32_t* arrivals = reinterpret_cast<uint32_t*>(room);
-  int64_t cuts = 0;
-  for (Pass* pass : passes) {
-    pass->arrivals = arrivals + cuts;
-    cuts += pass->cuts * pass->groups.count;
-  }
-  for (Pass* pass : passes) pass->parts = room + round_up(cuts * sizeof(uint32_t), 16);
-  if (cuts) check(cudaMemsetAsync(arrivals, 0, cuts * sizeof(uint32_t), stream));
+Pass plan_query_pass(const Attention& a, int64_t room_for_cuts) {
+  const Groups singles = Groups::singles(a.examples);
+  return plan_pass(a, a.rows, a.key.size[0], singles, a.interleaved, room_for_cuts);
 }
 
-Pass plan_query_pass(const Attention& a, int64_t max_cuts) {
-  return plan_pass(a, a.rows, a.key.size[0], Groups::singles(a.examples), a.interleaved, max_cuts);
+int64_t room_for_cuts(const Attention& a, int64_t bytes, bool is_gradient) {
+  if (bytes < kSpareBytes) return -1;
+  return (bytes - kSpareBytes) / cut_bytes(tile_width(head_size(a)), is_gradient);
+}
+
+// The passes run one after the other, so they share the room for parts.
+void assign_scratch(std::initializer_list<Pass*> passes, char* scratch, cudaStream_t stream) {
+  uint32_t* words = reinterpret_cast<uint32_t*>(scratch);
+  int64_t used = 0;
+  for (Pass* pass : passes) {
+    if (pass->has_tiles && pass->has_rows) pass->leaves_rows = words + used++;
+    pass->arrivals = words + used;
+    used += pass->cuts * pass->groups.count;
+  }
+  for (Pass* pass : passes) pass->parts = scratch + round_up(used * sizeof(uint32_t), 16);
+  if (used) check(cudaMemsetAsync(words, 0, used * sizeof(uint32_t), stream));
 }
 
 }  // namespace
 
 int64_t attention_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int dim,
                                 int64_t tiles, bool is_gradient) {
-  const int64_t means = is_gradient ? mean_bytes(queries) : 0;
-  if (!tiles || dim > kMaxTiledHeadSize) return means;
   // Any number of examples may turn out to share their keys.
-  const int64_t cuts = is_gradient ? cuts_for(1, examples, tiles, std::max(queries, keys))
-                                   : cuts_for(examples, 1, tiles, keys) * examples;
-  const int64_t bytes = cuts ? cuts * cut_bytes(tile_width(dim), is_gradient) + 16 : 0;
-  return means + round_up(ceil_div(bytes, examples), 16);
+  const int64_t longest = is_gradient ? ceil_div(std::max(queries, keys), kTileSide) * examples
+                                      : ceil_div(keys, kTileSide);
+  const int64_t cuts = useful_cuts(examples, queries, tiles, longest);
+  const int64_t for_cuts = ceil_div(cuts * cut_bytes(tile_width(dim), is_gradient), examples);
+  return is_gradient * mean_bytes(queries) + kSpareBytes + round_up(for_cuts, 16);
 }
 
 void sparse_attention(const Attention& a, const AttentionResults& results, cudaStream_t stream) {
   if (a.examples == 0) return;
-  Pass pass = plan_query_pass(a, (a.scratch.bytes - 16) / cut_bytes(width_of(a), false));
-  place_cuts({&pass}, a.scratch.data, stream);
+  Pass pass = plan_query_pass(a, room_for_cuts(a, a.scratch.bytes, false));
+  assign_scratch({&pass}, a.scratch.data, stream);
   if (pass.has_tiles) attend_by_tiles(a, results, pass, stream);
   if (pass.has_rows) attend_by_rows(a, results, pass, stream);
 }
@@ -140,11 +147,11 @@ void sparse_attention_grad(const Attention& a, const AttentionResults& results,
   if (a.examples == 0) return;
   const int64_t means = a.examples * mean_bytes(a.query.size[0]);
   require(a.scratch.bytes >= means, "scratch is too small");
-  const int64_t max_cuts = (a.scratch.bytes - means - 16) / cut_bytes(width_of(a), true);
+  const int64_t room = room_for_cuts(a, a.scratch.bytes - means, true);
   const int64_t key_heads = a.key.stride[0] / std::max<int64_t>(a.key.size[1], 1);
-  Pass queries = plan_query_pass(a, max_cuts);
-  Pass keys = plan_pass(a, g.columns, a.query.size[0], g.key_groups, key_heads, max_cuts);
-  place_cuts({&queries, &keys}, a.scratch.data + means, stream);
+  Pass queries = plan_query_pass(a, room);
+  Pass keys = plan_pass(a, g.columns, a.query.size[0], g.key_groups, key_heads, room);
+  assign_scratch({&queries, &keys}, a.scratch.data + means, stream);
 
   if (queries.has_tiles) query_gradient_by_tiles(a, results, g, queries, stream);
   if (queries.has_rows) query_gradient_by_rows(a, results, g, queries, stream);

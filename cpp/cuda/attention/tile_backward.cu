@@ -10,7 +10,7 @@ struct Gradients {
   TileSums<kWidth> sums[kCount] = {};
 
   __device__ void merge(const Gradients& other) {
-    static_assert(sizeof(Gradients) * kTileThreads <= part_bytes(kWidth, 2));
+    static_assert(sizeof(Gradients) * kTileThreads <= part_bytes(kCount * kWidth));
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] += other.sums[i];
   }
@@ -32,7 +32,7 @@ __device__ void differentiate_softmax(const Walk& walk, const typename Walk::Sta
   start_product(d_logits, walk.own_tile(1), stage.second);
   prefetch();
   wait_for<1>(logits.products);
-  if (!is_full(cells)) logits.keep(cells);
+  logits.keep(cells);
   if (__any_sync(kAllLanes, has_huge)) {
     logits.round();
 #pragma unroll
@@ -124,17 +124,23 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth> + (kW
 template <class T, int kWidth>
 using KeyWalk = TileWalk<T, kWidth, WalkShape{2, kStages<T, kWidth>, true}>;
 
+// The registers hold so many features of both gradients. Wider heads take a launch for each part.
+template <int kWidth>
+constexpr int kFeatures = kWidth < 128 ? kWidth : 128;
+
 // Here all matrices are transposed: rows are keys, and columns queries.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
     differentiate_key_tiles(const __grid_constant__ Attention a,
                             const __grid_constant__ AttentionResults results,
                             const __grid_constant__ AttentionGradients g,
-                            const __grid_constant__ Pass pass, float scale) {
+                            const __grid_constant__ Pass pass, float scale, int first_feature) {
   using Walk = KeyWalk<T, kWidth>;
+  constexpr int kCount = kFeatures<kWidth>;
+  const int first = kCount < kWidth ? first_feature : 0;
   const TileTask task(g.columns, pass, false);
   if (!task.exists()) return;
-  Gradients<kWidth, 2> gradients;
+  Gradients<kCount, 2> gradients;
   task.for_each_member([&](int64_t example, Span tiles) {
     const WalkArrays arrays{{&a.key, &a.value}, {&a.query, &g.d_out}, {&g.d_key, &g.d_value}};
     Walk walk(a, g.columns, arrays, results.lse, example, task.rows, tiles);
@@ -152,8 +158,10 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
       differentiate_softmax(walk, stage, cells & present, scale, has_huge, prefetch, sum_of,
                             weights, d_logits);
       auto key_factor = as_factor<T>(d_logits), value_factor = as_factor<T>(weights);
-      start_adding_product(gradients.sums[0], key_factor, stage.first);
-      start_adding_product(gradients.sums[1], value_factor, stage.second);
+      start_adding_product(gradients.sums[0], key_factor,
+                           stage.first.template columns<kCount>(first));
+      start_adding_product(gradients.sums[1], value_factor,
+                           stage.second.template columns<kCount>(first));
       wait_for(gradients.sums[0]);
       wait_for(gradients.sums[1]);
     });
@@ -161,8 +169,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
   if (!task.merge_parts(gradients)) return;
 
   const float factor = a.scale;
-  if (g.d_key) Walk::store(0, gradients.sums[0], {factor, factor});
-  if (g.d_value) Walk::store(1, gradients.sums[1], {1, 1});
+  if (g.d_key) Walk::store(0, gradients.sums[0], {factor, factor}, first);
+  if (g.d_value) Walk::store(1, gradients.sums[1], {1, 1}, first);
 }
 
 }  // namespace
@@ -182,8 +190,10 @@ void key_gradients_by_tiles(const Attention& a, const AttentionResults& results,
   visit_tile_shape(a, [&]<class T, class Width>(T, Width) {
     const Grid grid{TileTask::blocks(g.columns, pass), kTileThreads,
                     KeyWalk<T, Width::value>::kSharedBytes};
-    launch(differentiate_key_tiles<T, Width::value>, grid, stream, a, results, g, pass,
-           logit_scale(a));
+    for (int first = 0; first < Width::value; first += kFeatures<Width::value>) {
+      launch(differentiate_key_tiles<T, Width::value>, grid, stream, a, results, g, pass,
+             logit_scale(a), first);
+    }
   });
 }
 

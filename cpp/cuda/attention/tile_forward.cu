@@ -19,49 +19,18 @@ struct RunningSoftmax {
   Cells needs_maximum = kAllCells;  // the rows whose peak is missing or huge
 
   __device__ TileFactor<T> weigh(Logits& logits, Cells cells) {
-    TileFactor<T> factor;
-    const auto weigh_block = [&](int first, Cells kept) {
-      TileSums<16> weights;
+    logits.keep(cells);
+#pragma unroll 1
+    for (bool takes_maximum = __any_sync(kAllLanes, cells & needs_maximum);; takes_maximum = true) {
+      if (takes_maximum) raise_peaks_above(logits);
+      TileSums<kTileSide> weights;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-const float weight = logits.weight(first + i, peak[half_of(i)]);
-weights[i] = kept >> (first + i) & 1 ? weight : 0;
-}
-      set_factor<T>(factor, first, weights);
-    };
-    const auto stays_below_two = [&] {
+      for (int i = 0; i < kTileSide / 2; ++i) weights[i] = logits.weight(i, peak[half_of(i)]);
+      const TileFactor<T> factor = as_factor<T>(weights);
       uint32_t bits = 0;
 #pragma unroll
       for (const uint32_t word : factor.items) bits |= word;
-      return !__any_sync(kAllLanes, bits & kReachesTwo);
-    };
-    bool takes_maximum = __any_sync(kAllLanes, cells & needs_maximum);
-    if (!is_full(cells)) {
-#ifndef NOSKIP
-      // Along the edge of a band or a diagonal, a warp finds whole blocks of 16 x 16 empty.
-      const Cells occupied = __reduce_or_sync(kAllLanes, cells);
-      const bool has_empty_block = (occupied - 0x01010101) & ~occupied & 0x80808080;
-      if (has_empty_block && !takes_maximum) {
-#pragma unroll
-        for (int first = 0; first < kTileSide / 2; first += 8) {
-          if (occupied >> first & 0xff) {
-            weigh_block(first, cells & occupied);
-          } else {
-            set_factor<T>(factor, first, TileSums<16>{});
-          }
-        }
-        if (stays_below_two()) return factor;
-        takes_maximum = true;
-      }
-#endif
-      logits.keep(cells);
-    }
-#pragma unroll 1
-    for (;; takes_maximum = true) {
-      if (takes_maximum) raise_peaks_above(logits);
-#pragma unroll
-      for (int first = 0; first < kTileSide / 2; first += 8) weigh_block(first, kAllCells);
-      if (stays_below_two() || takes_maximum) return factor;
+      if (!__any_sync(kAllLanes, bits & kReachesTwo) || takes_maximum) return factor;
     }
   }
 
@@ -109,9 +78,9 @@ template <class T, int kWidth>
 using Walk = TileWalk<T, kWidth, WalkShape{1, kWidth * sizeof(T) <= 128 ? 2 : 1, false}>;
 
 template <class T, int kWidth>
-constexpr int kResidentBlocks = kWidth <= 64     ? 4
-                                : sizeof(T) == 2 ? 3
-                                                 : 2;
+constexpr int kResidentBlocks = kWidth <= 64                ? 4
+                                : kWidth * sizeof(T) <= 256 ? 3
+                                                            : 2;
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
@@ -123,7 +92,7 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
   const WalkArrays arrays{{&a.query}, {&a.key, &a.value}, {&results.out}};
   Walk<T, kWidth> walk(a, a.rows, arrays, results.lse, task.group, task.rows, task.tiles());
   RunningSoftmax<T, kWidth> softmax;
-  static_assert(sizeof(softmax) * kTileThreads <= part_bytes(kWidth, 1));
+  static_assert(sizeof(softmax) * kTileThreads <= part_bytes(kWidth));
 
   // Read now, while the first tile is on its way.
   uint32_t present = 0, invalid = 0;

@@ -12,15 +12,15 @@ static_assert(kTileSide == kTileRows);
 template <class Visitor>
 void visit_tile_shape(const Attention& a, Visitor&& visit) {
   visit_float(a.query.dtype, [&](auto element) {
-#ifdef QUICK
-    if constexpr (!std::is_same_v<decltype(element), __half>)
-#endif
-      if constexpr (sizeof(element) <= 4) {
-        const int width = tile_width(std::max(a.query.size[1], a.value.size[1]));
-        if (width == 32) visit(element, std::integral_constant<int, 32>{});
-        if (width == 64) visit(element, std::integral_constant<int, 64>{});
-        if (width == 128) visit(element, std::integral_constant<int, 128>{});
+    if constexpr (sizeof(element) <= 4) {
+      const int width = tile_width(head_size(a));
+      if (width == 32) visit(element, std::integral_constant<int, 32>{});
+      if (width == 64) visit(element, std::integral_constant<int, 64>{});
+      if (width == 128) visit(element, std::integral_constant<int, 128>{});
+      if constexpr (256 * sizeof(element) <= kMaxTileRowBytes) {
+        if (width == 256) visit(element, std::integral_constant<int, 256>{});
       }
+    }
   });
 }
 
@@ -68,6 +68,7 @@ class TileTask {
     }
     rows = pattern.rows_of(window_);
     exists_ = pass.takes_tiles(pattern, group, window_);
+    if (!exists_ && threadIdx.x == 0) *pass.leaves_rows = true;
   }
 
   __device__ bool exists() const { return __any_sync(kAllLanes, exists_); }
@@ -106,7 +107,8 @@ class TileTask {
     for (int i = 0; i < kWords; ++i) words_of(part_)[i * kTileThreads] = own[i];
     __threadfence();
     __syncthreads();
-    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(pass_.arrivals + first, 1) == parts_ - 1)) {
+    if (!__syncthreads_or(threadIdx.x == 0 &&
+                          atomicInc(pass_.arrivals + first, parts_ - 1) == parts_ - 1)) {
       return false;
     }
     __threadfence();

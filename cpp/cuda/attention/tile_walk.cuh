@@ -16,8 +16,6 @@ constexpr float kNoKeys = -FLT_MAX;
 using Cells = uint32_t;
 constexpr Cells kAllCells = ~0u;
 
-__device__ inline bool is_full(Cells cells) { return __all_sync(kAllLanes, cells == kAllCells); }
-
 // The cells of one of a thread's two rows.
 __device__ constexpr Cells cells_of_half(int half) { return 0x33333333u << 2 * half; }
 
@@ -30,12 +28,13 @@ struct Logits {
   TileSums<kTileSide> products;
   float scale;
 
-  // Makes the logits -inf where there is no pair.
+  // Makes the logits -inf where there is no pair. Adding runs at twice the rate of choosing.
   __device__ void keep(Cells cells) {
+    if (__all_sync(kAllLanes, cells == kAllCells)) return;
     const float lowest = copysignf(INFINITY, -scale);
 #pragma unroll
     for (int i = 0; i < kTileSide / 2; ++i) {
-      if (!(cells >> i & 1)) products[i] = lowest;
+      if (!(cells >> i & 1)) products[i] += lowest;
     }
   }
 
@@ -171,13 +170,15 @@ class TileWalk {
     __syncthreads();
   }
 
-  // Writes a result of the last walk through a tile, so that whole sectors leave.
-  __device__ static void store(int which, const TileSums<kWidth>& sums, const float (&factors)[2]) {
-    const Tile tile = Tile::number(which);
+  // Writes a result of the last walk, from `column` on, through a tile so that whole sectors leave.
+  template <int N>
+  __device__ static void store(int which, const Vector<float, N>& sums, const float (&factors)[2],
+                               int column = 0) {
+    const auto tile = SharedTile<T, 2 * N>::number(which);
     const auto& found = *reinterpret_cast<Shared*>(dynamic_shared_memory() + kTileBytes);
     put(tile, sums, factors);
     __syncthreads();
-    tile.store(found.results[which], found.rows.begin, found.rows.size());
+    tile.store(found.results[which].from(column), found.rows.begin, found.rows.size());
   }
 
  private:
@@ -244,12 +245,7 @@ class TileWalk {
   // Moves on to a tile of which the masks leave something. Call it while few registers are in use.
   __device__ void skip_masked(uint32_t turn) {
     if (!a_.has_masks) return;
-    for (; left_ > 0; move_on()) {
-      Cells cells = *in_global_memory(bitmap_);
-      if (!apply_masks(cells)) continue;
-      shared().cells[turn][threadIdx.x] = cells;
-      return;
-    }
+    while (left_ > 0 && !apply_masks(turn)) move_on();
   }
 
   // Starts to load the next tile, if there is one.
@@ -259,7 +255,7 @@ class TileWalk {
     const Stage stage = stage_of(turn);
     stage.first.gather(gathered_[0], next_columns_, own_offset_);
     stage.second.gather(gathered_[1], next_columns_, own_offset_);
-    if (!a_.has_masks) {
+    if (!is_thinned_) {
       const uint32_t word = turn * kTileThreads + threadIdx.x;
       start_copy<sizeof(Cells)>(address_of(offsetof(Shared, cells) + word * sizeof(Cells)), bitmap_,
                                 true);
@@ -281,7 +277,7 @@ class TileWalk {
   }
 
   // Drops the next tile's columns and cells that the masks refuse. Tells whether a column is left.
-  __device__ bool apply_masks(Cells& cells) {
+  __device__ bool apply_masks(uint32_t turn) {
     const Masks masks = shared().masks;
     const Span rows = shared().rows;
     const auto reaches = [&](int32_t row, int32_t column) {
@@ -301,7 +297,9 @@ class TileWalk {
       if (exists && (first || last)) listed[half] = column;
     }
     if (!__any_sync(kAllLanes, (listed[0] & listed[1]) != kNone)) return false;
-    if (!__any_sync(kAllLanes, is_thinned)) return true;
+    is_thinned_ = __any_sync(kAllLanes, is_thinned);
+    if (!is_thinned_) return true;
+    Cells cells = *in_global_memory(bitmap_);
 #pragma unroll
     for (int pass = 0; pass < Tile::kPasses; ++pass) {
       next_columns_[pass] =
@@ -310,13 +308,15 @@ class TileWalk {
     keep_cells(cells, listed, [&](uint32_t row, uint32_t column) {
       return (column != kNone) & reaches(row, column);
     });
-    if (!a_.mask) return true;
-    keep_cells(cells, listed, [&](uint32_t row, uint32_t column) {
-      // Loads that need no branch are all in flight at once.
-      row = min(row, rows.end - 1);
-      column = min(column, columns() - 1);
-      return kShape.of_columns ? masks.mask_at(column, row) : masks.mask_at(row, column);
-    });
+    if (a_.mask) {
+      keep_cells(cells, listed, [&](uint32_t row, uint32_t column) {
+        // Loads that need no branch are all in flight at once.
+        row = min(row, rows.end - 1);
+        column = min(column, columns() - 1);
+        return kShape.of_columns ? masks.mask_at(column, row) : masks.mask_at(row, column);
+      });
+    }
+    shared().cells[turn][threadIdx.x] = cells;
     return true;
   }
 
@@ -350,6 +350,7 @@ class TileWalk {
   const uint32_t *indices_, *bitmap_;
   uint32_t left_;
   OwnRows next_columns_;
+  bool is_thinned_ = false;  // by masks, which have then put its cells in place
 
   bool is_fetched_;  // a tile is on its way
 };

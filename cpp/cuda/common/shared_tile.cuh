@@ -22,6 +22,13 @@ struct alignas(16) Matrix {
         stride(tensor.stride[0] * sizeof(T)),
         row_bytes(tensor.size[1] * sizeof(T)) {}
 
+  __device__ Matrix from(int column) const {
+    Matrix rest = *this;
+    rest.data += column * sizeof(T);
+    rest.row_bytes -= column * sizeof(T);
+    return rest;
+  }
+
   __device__ T* at(uint32_t row, int byte) const {
     return in_global_memory(reinterpret_cast<T*>(data + byte + uint64_t{row} * stride));
   }
@@ -63,6 +70,12 @@ struct SharedTile {
   // the block's place in a cluster.
   __device__ static SharedTile number(uint32_t i) {
     return {shared_address(dynamic_shared_memory()) % (1 << 18) + i * kBytes};
+  }
+
+  // Whole panels, from `column` on.
+  template <int kCount>
+  __device__ SharedTile<T, kCount> columns(int column) const {
+    return {address + column * static_cast<uint32_t>(sizeof(T)) * kTileRows};
   }
 
   __device__ static uint32_t offset(uint32_t row, uint32_t byte) {

@@ -44,23 +44,17 @@ __device__ uint32_t pack(float low, float high) {
 template <class T>
 using TileFactor = Vector<uint32_t, 8 * sizeof(T)>;
 
-// Sets the part of `factor` that stands for the sums from `first` on.
-template <class T, int N>
-__device__ void set_factor(TileFactor<T>& factor, int first, const Vector<float, N>& sums) {
-#pragma unroll
-  for (int i = 0; i < N * sizeof(T) / 4; ++i) {
-    if constexpr (sizeof(T) == 2) {
-      factor[first / 2 + i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
-    } else {
-      factor[first + i] = to_tf32(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
-    }
-  }
-}
-
 template <class T>
 __device__ TileFactor<T> as_factor(const TileSums<kTileRows>& sums) {
   TileFactor<T> factor;
-  set_factor<T>(factor, 0, sums);
+#pragma unroll
+  for (int i = 0; i < 8 * sizeof(T); ++i) {
+    if constexpr (sizeof(T) == 2) {
+      factor[i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
+    } else {
+      factor[i] = to_tf32(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    }
+  }
   return factor;
 }
 
