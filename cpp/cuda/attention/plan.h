@@ -36,11 +36,7 @@ struct Pass {
 
   HOST_DEVICE bool takes_tiles(const Pattern& pattern, int64_t group, uint32_t window) const {
     if (!has_rows || !has_tiles) return has_tiles;
-    // Only the tile kernel spreads a hub over many blocks.
-    const int64_t first = groups.first(group);
-    const uint32_t mean = pattern.tiles_of(first, by_windows.value() - 1).end / by_windows;
-    const bool has_hub = pattern.tiles_of(first, window).size() / 8 > mean + 2;
-    return pattern.takes_tiles(groups, group, window, has_hub ? 0 : tile_cost);
+    return pattern.takes_tiles(groups, group, window, tile_cost);
   }
 };
 

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
 
 void query_gradient_by_rows(const Attention& a, const AttentionResults& results,
                             const AttentionGradients& g, const Pass& pass, cudaStream_t stream) {
-  const RowGrid rows(a, pass, a.query.size[0]);
+  const RowGrid rows(a, pass, a.query.size[0], a.key.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(differentiate_rows<decltype(element)>, rows.grid(), stream, a, results, g, rows);
   });
@@ -133,7 +133,7 @@ void query_gradient_by_rows(const Attention& a, const AttentionResults& results,
 
 void key_gradients_by_rows(const Attention& a, const AttentionResults& results,
                            const AttentionGradients& g, const Pass& pass, cudaStream_t stream) {
-  const RowGrid columns(a, pass, a.key.size[0]);
+  const RowGrid columns(a, pass, a.key.size[0], a.query.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(differentiate_columns<decltype(element)>, columns.grid(), stream, a, results, g,
            columns);

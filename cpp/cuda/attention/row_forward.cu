@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kRowThreads)
 
 void attend_by_rows(const Attention& a, const AttentionResults& results, const Pass& pass,
                     cudaStream_t stream) {
-  const RowGrid rows(a, pass, a.query.size[0]);
+  const RowGrid rows(a, pass, a.query.size[0], a.key.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(attend_rows<decltype(element)>, rows.grid(), stream, a, results, rows);
   });

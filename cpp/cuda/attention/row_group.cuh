@@ -7,12 +7,16 @@
 #include "cuda/attention/plan.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
+#include "cuda/common/search.cuh"
 
 namespace jax_prune::cuda {
 
 constexpr int kRowWarps = 8, kRowThreads = kRowWarps * kWarpSize;
-// A longer row is shared by all warps of its block, or a hub would hold up the whole kernel.
+// A longer row is shared by all warps of its block.
 constexpr int kMaxLoneRow = 128;
+// Hubs are found by probing the entries at equal steps: so many probes in all, at least so far
+// apart.
+constexpr int kHubProbes = 4096, kMinHubRow = 512;
 constexpr int kLaneFeatures = 8;
 static_assert(kLaneFeatures * kWarpSize == kMaxHeadSize);
 
@@ -40,42 +44,71 @@ __device__ Features<S> scaled(Features<S> features, S factor) {
 }
 
 // Consecutive groups take the heads of one token, which lie side by side and often share a pattern.
+// A hub, which is a row longer than `hub_step`, would hold up the whole kernel there. So the first
+// blocks look for hubs, and walk each head of one with all their groups.
 struct RowGrid {
   Pass pass;
   int64_t tokens;
   int log_lanes;
+  uint32_t hub_blocks = 0, hub_step = UINT32_MAX;  // for each group of examples
 
-  RowGrid(const Attention& attention, const Pass& pass, int64_t tokens)
-      : pass(pass), tokens(tokens) {
-    log_lanes = ceil_log2(ceil_div(head_size(attention), kLaneFeatures));
+  // Without `columns`, no row is a hub.
+  RowGrid(const Attention& a, const Pass& pass, int64_t tokens, int64_t columns = 0)
+      : pass(pass), tokens(tokens), log_lanes(ceil_log2(ceil_div(head_size(a), kLaneFeatures))) {
+    const int64_t entries = a.rows.indices.size[0];
+    const int64_t probes = kHubProbes / std::max<int64_t>(pass.groups.count, 1);
+    const int64_t step =
+        std::max<int64_t>(ceil_div(entries, std::max<int64_t>(probes, 1)), kMinHubRow);
+    if (step >= std::min(columns, entries) || tokens == 0) return;
+    hub_step = step;
+    hub_blocks = ceil_div(entries, step * kRowWarps);
   }
+
+  HOST_DEVICE uint32_t all_hub_blocks() const { return hub_blocks * pass.groups.count; }
 
   Grid grid() const {
     const int64_t groups = round_up(pass.groups.count, pass.interleaved) * tokens;
-    return {ceil_div(groups << log_lanes, kRowThreads), kRowThreads};
+    return {all_hub_blocks() + ceil_div(groups << log_lanes, kRowThreads), kRowThreads};
   }
 };
 
-// A group's place in the grid, and the part of its row that it walks. All lanes of a warp walk in
-// step, so that shuffles need no masks; those that have no row, or one in a tile, write nothing.
+// A row, and the part of it that a group walks. All lanes of a warp walk in step, so that shuffles
+// need no masks; those that have no row write nothing.
 struct RowGroup {
-  int64_t example, token;
-  bool exists, rounds_to_tf32;
+  int64_t example = 0, token = 0;
+  bool exists = false, is_long, rounds_to_tf32;
   int lanes, member;
-  int part, parts;
+  int part = 0, parts = 1;
 
-  __device__ RowGroup(const RowGrid& grid, const Pattern& pattern, int warp, int part = 0,
-                      int parts = 1)
-      : lanes(1 << grid.log_lanes), member(threadIdx.x & (lanes - 1)), part(part), parts(parts) {
-    const int64_t thread = int64_t{blockIdx.x} * kRowThreads + warp * kWarpSize + lane();
+  // For a lane of the block's `warp`.
+  __device__ RowGroup(const RowGrid& grid, const Pattern& pattern, int warp)
+      : rounds_to_tf32(grid.pass.has_tiles),
+        lanes(1 << grid.log_lanes),
+        member(threadIdx.x & (lanes - 1)) {
     const Pass& pass = grid.pass;
-    const uint64_t group = thread >> grid.log_lanes, rest = group / pass.interleaved;
-    token = rest % grid.tokens;
-    example = rest / grid.tokens * pass.interleaved + group % pass.interleaved;
+    const bool seeks_hub = blockIdx.x < grid.all_hub_blocks();
+    // A block's probes lie far apart, so that neighbouring hubs go to different blocks.
+    uint32_t probe = 0;
+    if (seeks_hub) {
+      example = blockIdx.x / grid.hub_blocks;
+      probe = (warp * grid.hub_blocks + blockIdx.x % grid.hub_blocks) * grid.hub_step;
+      token = find_span(pattern.indptr.example<uint32_t>(pass.groups.first(example)) + 1,
+                        grid.tokens, probe);
+    } else {
+      const int64_t block = blockIdx.x - grid.all_hub_blocks();
+      const uint64_t group = (block * kRowThreads + warp * kWarpSize + lane()) >> grid.log_lanes;
+      const uint64_t rest = group / pass.interleaved;
+      token = rest % grid.tokens;
+      example = rest / grid.tokens * pass.interleaved + group % pass.interleaved;
+    }
     exists = example < pass.groups.count &&
              !(pass.has_tiles && pass.takes_tiles(pattern, example, pattern.window_of(token)));
     if (!exists) example = 0;
-    rounds_to_tf32 = pass.has_tiles;
+    // The first member's row stands for those of all. A hub belongs to the first probe in it.
+    const Span row = entries(pattern, pass.groups.first(example));
+    const bool is_hub = row.size() > grid.hub_step;
+    exists &= seeks_hub ? is_hub && probe - row.begin < grid.hub_step : !is_hub;
+    is_long = exists && row.size() > kMaxLoneRow;
   }
 
   __device__ Span entries(const Pattern& pattern, int64_t in_example) const {
@@ -108,8 +141,8 @@ struct RowGroup {
   }
 };
 
-// Calls `finish(group, walk(group))` for each group of the grid. If a row is long, each
-// warp walks a part, and their sums are merged in a fixed order.
+// Calls `finish(group, walk(group))` for each group of the grid. Several groups share a long row,
+// and their sums are merged in a fixed order.
 template <class Walk, class Finish>
 __device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk, Finish finish) {
   using Sums = decltype(walk(RowGroup(grid, pattern, 0)));
@@ -118,26 +151,29 @@ __device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk
   if (grid.pass.has_tiles && !*grid.pass.leaves_rows) return;
   const int warp = threadIdx.x / kWarpSize;
   RowGroup group(grid, pattern, warp);
-  const Span own = group.entries(pattern, grid.pass.groups.first(group.example));
-  const bool is_own_long = __any_sync(kAllLanes, own.size() > kMaxLoneRow);
+  const bool is_own_long = __any_sync(kAllLanes, group.is_long);
   if (lane() == 0) is_long[warp] = is_own_long;
   if (!__syncthreads_or(group.exists)) return;
+  // The threads of one part: all groups of a warp that seeks a hub have the same row.
+  const int log_width = blockIdx.x < grid.all_hub_blocks() ? grid.log_lanes : ceil_log2(kWarpSize);
 #pragma unroll 1
   for (int owner = -1; owner < kRowWarps; ++owner) {  // first the warp's own short rows
     const bool is_shared = owner >= 0;
     if (is_shared ? !is_long[owner] : is_own_long) continue;
-    if (is_shared) group = RowGroup(grid, pattern, owner, warp, kRowWarps);
-    Sums sums = walk(group);
     if (is_shared) {
+      group = RowGroup(grid, pattern, owner);
+      group.part = threadIdx.x >> log_width;
+      group.parts = kRowThreads >> log_width;
+    }
+    Sums sums = walk(group);
+#pragma unroll 1
+    for (int half = group.parts / 2; half > 0; half /= 2) {
       __syncthreads();
       parts[threadIdx.x] = sums;
       __syncthreads();
-      if (warp != owner) continue;
-      sums = parts[lane()];
-#pragma unroll 1
-      for (int part = 1; part < kRowWarps; ++part) sums.merge(parts[part * kWarpSize + lane()]);
+      if (group.part < half) sums.merge(parts[threadIdx.x + (half << log_width)]);
     }
-    if (group.exists) finish(group, sums);
+    if (group.exists && group.part == 0) finish(group, sums);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/plan.h"
+#include "cuda/common/search.cuh"
 #include "cuda/common/shared_tile.cuh"
 
 namespace jax_prune::cuda {
@@ -58,7 +59,7 @@ class TileTask {
       Span tiles = pattern.tiles_of(first, window_);
       const uint32_t step = max((total + pass.cuts - 1) / pass.by_cuts, pass.min_step);
       if (is_cut) {
-        window_ = find_window(pattern.tile_ends.example<uint32_t>(first), windows, cut * step);
+        window_ = find_span(pattern.tile_ends.example<uint32_t>(first), windows, cut * step);
         tiles = pattern.tiles_of(first, window_);
         if (cut * step < tiles.begin || cut * step >= tiles.end || tiles.end > total) return;
         part_ = cut - ceil_div(tiles.begin, step);
@@ -124,17 +125,6 @@ class TileTask {
   }
 
  private:
-  // The first window that ends after `tile`, or the last. A warp tries 32 at a time.
-  __device__ static uint32_t find_window(const uint32_t* ends, uint32_t windows, uint32_t tile) {
-    uint32_t low = 0;
-    for (uint32_t count = windows; count > 1;) {
-      count = ceil_div(count, kWarpSize);
-      const uint32_t last = low + (lane() + 1) * count - 1;
-      low += count * __popc(__ballot_sync(kAllLanes, last < windows - 1 && ends[last] <= tile));
-    }
-    return min(low, windows - 1);
-  }
-
   __device__ Span share(int64_t example, uint32_t from, uint32_t to) const {
     Span tiles = pattern_.tiles_of(example, window_);
     if (parts_ > 1) {
