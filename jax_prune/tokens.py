@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune._core.operation import Implementation
-from jax_prune._ops.elements import order_keys
-from jax_prune._ops.take_rows import take_rows_op, through_key_data
+from jax_prune._ops.take_rows import through_key_data
 from jax_prune._ops.token_scores import token_scores_op
-from jax_prune.selection import top_k, top_k_mask
+from jax_prune._pruning import prune, take_tokens
 
 
 class Pruned(NamedTuple):
@@ -139,15 +138,6 @@ def _is_list_of_numbers(node: Any) -> bool:
     return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
 
-def _priorities(scores: Array, forced: Array, axis: int) -> Array:
-    """Integers in the order of the scores, with one above them all for the forced tokens."""
-    keys = order_keys(scores)
-    if not jnp.issubdtype(scores.dtype, jnp.floating):
-        # Integer scores may use every key. Their places in the sorted row cannot.
-        keys = ~jnp.argsort(jnp.argsort(~keys, axis), axis).astype(np.uint32) - 1
-    return jnp.where(forced, ~keys.dtype.type(0), keys)
-
-
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
 def _prune_tokens(
     x: Any,
@@ -161,39 +151,19 @@ def _prune_tokens(
     keep_order: bool,
     implementation: Implementation,
 ) -> Pruned:
-    scores = jax.lax.stop_gradient(scores)
-    length = scores.shape[axis]
-    mask, forced = args.to_bool(mask, scores.ndim), args.to_bool(keep, scores.ndim)
-    if keep_first and length != 0:
-        position = jnp.arange(length, dtype=np.int32)
-        position = jnp.expand_dims(position, [a for a in range(scores.ndim) if a != axis])
-        first = 0 if mask is None else jnp.where(mask, position, length).min(axis, keepdims=True)
-        forced = position == first if forced is None else forced | (position == first)
-    if forced is not None:
-        scores = _priorities(scores, forced, axis)
+    leaves, tree = jax.tree.flatten(x)
+    unwrapped = [through_key_data(leaf) for leaf in leaves]
+    arrays = [array for array, _ in unwrapped] or [jnp.zeros((*scores.shape, 0))]
+    operands = {
+        "x": arrays[0],
+        "scores": jax.lax.stop_gradient(scores),
+        "mask": args.to_bool(mask, scores.ndim),
+        "keep": args.to_bool(keep, scores.ndim),
+    }
     if num_keep is not None:
-        count = jnp.minimum(args.to_int32(num_keep), k)
-        mask = top_k_mask(scores, count, axis, where=mask, implementation=implementation)
-    indices = top_k(
-        scores,
-        k,
-        axis,
-        where=mask,
-        order="index" if keep_order else "value",
-        implementation=implementation,
-    ).indices
-    tokens = jax.tree.map(lambda leaf: _take_tokens(leaf, indices, axis, implementation), x)
-    return Pruned(tokens, indices, indices < length)
-
-
-def _take_tokens(x: Array, indices: Array, axis: int, implementation: Implementation) -> Array:
-    x, wrap = through_key_data(x)
-    last = indices.ndim - 1
-    results = take_rows_op(
-        {"x": jnp.moveaxis(x, axis, last), "indices": jnp.moveaxis(indices, axis, last)},
-        batch_ndim=last,
-        inner_ndim=last - axis,
-        implementation=implementation,
-        distinct=True,
-    )
-    return wrap(jnp.moveaxis(results["rows"], last, axis))
+        operands["num_keep"] = args.with_ndim(args.to_int32(num_keep), scores.ndim - 1)
+    given = {name: operand for name, operand in operands.items() if operand is not None}
+    kept = prune(given, axis, implementation, k=k, keep_first=keep_first, keep_order=keep_order)
+    others = [take_tokens(leaf, kept["indices"], axis, implementation) for leaf in arrays[1:]]
+    tokens = [wrap(y) for (_, wrap), y in zip(unwrapped, (kept["rows"], *others), strict=False)]
+    return Pruned(jax.tree.unflatten(tree, tokens), kept["indices"], kept["in_use"])

@@ -94,7 +94,7 @@ SUBJECTS = {
         _prune,
         (6, 4),
         lambda rng: normal(rng, (BATCH, 2, 6, 6)),
-        ("token_scores", "top_k", "take_rows"),
+        ("token_scores", "prune_tokens"),
     ),
     "token_scores": Subject(
         lambda x, mask, how: jp.token_scores(x, mask=mask, implementation=how),

@@ -14,7 +14,10 @@ pruning = implementations("take_rows")
 
 @scoring
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(2, 3, 59, 197), (4, 40, 264), (2, 1, 1, 1, 5)])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 3, 59, 197), (4, 40, 264), (2, 1, 1, 1, 5), (3, 9, 577), (2, 1501, 3), (1, 2, 1100, 577)],
+)
 def test_scores(rng, dtype, shape, implementation):
     weights = rng.random(shape).astype(dtype)
     scores = jp.token_scores(weights, implementation=implementation)
@@ -24,19 +27,20 @@ def test_scores(rng, dtype, shape, implementation):
 
 @scoring
 @pytest.mark.parametrize("keys", [33, 48])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("mask_shape", ["bhqk", "b11k", "qk", "bhq1", "k"])
 @pytest.mark.parametrize("per_head", [False, True])
-def test_masked_weights_reach_nothing(rng, keys, mask_shape, per_head, implementation):
+def test_masked_weights_reach_nothing(rng, dtype, keys, mask_shape, per_head, implementation):
     sizes = {"b": 2, "h": 3, "q": 41, "k": keys, "1": 1}
     mask = rng.integers(0, 3, [sizes[axis] for axis in mask_shape])
     query_mask = rng.random((2, 41)) < 0.7
     counts = (mask != 0) & query_mask[:, None, :, None] & np.ones((2, 3, 41, keys), bool)
-    weights = np.where(counts, rng.random(counts.shape), np.nan).astype(np.float32)
+    weights = np.where(counts, rng.random(counts.shape), np.nan).astype(dtype)
     options = {"mask": mask, "query_mask": query_mask, "implementation": implementation}
     scores, pull = jax.vjp(lambda w: jp.token_scores(w, per_head=per_head, **options), weights)
     by_head = np.nansum(wide(weights), 2).swapaxes(1, 2)
     assert_close(scores, by_head if per_head else by_head.sum(2))
-    assert_same_bits(pull(jnp.ones_like(scores))[0], counts.astype(np.float32))
+    assert_same_bits(pull(jnp.ones_like(scores))[0], counts.astype(dtype))
 
 
 @scoring
@@ -47,11 +51,21 @@ def test_scores_of_nothing(shape, implementation):
 
 
 @pruning
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
+@pytest.mark.parametrize(
+    ("dtype", "seq", "k"),
+    [
+        (jnp.bfloat16, 59, 20),
+        (np.int32, 59, 20),
+        # One kernel takes up to 4096 tokens, and orders up to 512 by score.
+        *(
+            (np.float32, *sizes)
+            for sizes in [(59, 20), (197, 197), (1025, 512), (4096, 513), (4097, 9)]
+        ),
+    ],
+)
 @pytest.mark.parametrize("keep_order", [False, True])
 @pytest.mark.parametrize("keep_first", [False, True])
-def test_pruning(rng, dtype, keep_order, keep_first, implementation):
-    seq, k = 59, 20
+def test_pruning(rng, dtype, seq, k, keep_order, keep_first, implementation):
     scores = hard_rows(rng, seq, dtype)
     batch = len(scores)
     x = normal(rng, (batch, seq, 3))

@@ -47,6 +47,19 @@ void take_rows(const Call& call, cudaStream_t stream) {
   cuda::take_rows(copy, call.tensor("indices", Element::int32(), {copy.rows.size[0]}), stream);
 }
 
+void prune_tokens(const Call& call, cudaStream_t stream) {
+  const cuda::RowCopy copy = read_row_copy(call);
+  const int64_t length = copy.x.size[0], k = copy.rows.size[0];
+  cuda::Pruning p{call.option<bool>("keep_first"), call.option<bool>("keep_order")};
+  p.scores = call.tensor("scores", {DType::kF32, 4}, {length});
+  p.mask = call.optional("mask", Element::boolean(), {Size::or_one(length)});
+  p.keep = call.optional("keep", Element::boolean(), {Size::or_one(length)});
+  p.num_keep = call.optional("num_keep", Element::int32(), {});
+  p.indices = call.tensor("indices", Element::int32(), {k});
+  p.in_use = call.tensor("in_use", Element::boolean(), {k});
+  cuda::prune_tokens(copy, p, stream);
+}
+
 void rebuild_padding(const Call& call, cudaStream_t stream) {
   const cuda::RowCopy copy = read_row_copy(call);
   cuda::ServingStep step{call.option<bool>("speculative")};

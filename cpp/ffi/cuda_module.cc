@@ -23,6 +23,7 @@ nb::dict handlers() {
   all["kthvalue"] = capsule<kthvalue>();
   all["top_k"] = capsule<top_k>();
   all["take_rows"] = capsule<take_rows>();
+  all["prune_tokens"] = capsule<prune_tokens>();
   all["rebuild_padding"] = capsule<rebuild_padding>();
   all["token_scores"] = capsule<token_scores>();
   all["sparse_attention"] = capsule<sparse_attention>();

@@ -40,12 +40,17 @@ def _scratch(module: ModuleType, examples: int, *, weights: ShapeDtypeStruct, **
     )
 
 
+def _refuses(*, weights: ShapeDtypeStruct, **_: Any) -> str | None:
+    too_many = weights.shape[0] * weights.shape[1] >= 2**31
+    return "an example has 2**31 rows of weights or more" if too_many else None
+
+
 # weights [heads, queries, keys] give scores [keys]. `mask` is boolean, or additive in the weights'
 # dtype: converting Paddle's masks first would cost a pass over memory.
 token_scores_op = define(
     "token_scores",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(scratch=_scratch),
+    kernel=Kernel(scratch=_scratch, refuses=_refuses),
     tangent=_tangent,
 )

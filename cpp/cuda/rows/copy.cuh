@@ -23,6 +23,7 @@ struct CopyShape {
   int rows, units;
   uint32_t row_blocks, unit_blocks;
   int64_t row_units;
+  Divisor by_units;
 };
 
 template <class Unit, class Finder>
@@ -52,41 +53,43 @@ __global__ void __launch_bounds__(kCopyThreads)
   finder.find(example, first_row, rows, unit_block == 0, sources);
   __syncthreads();
 
-  const uint32_t total = rows * units;
+  const uint32_t total = rows * shape.units;
   for (uint32_t first = threadIdx.x; first < total; first += kInFlight * kCopyThreads) {
     Unit values[kInFlight];
-    int64_t offsets[kInFlight];
+    const auto for_items = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t item = first + i * kCopyThreads, row = item / units, unit = item % units;
-      if (item >= total) break;
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t item = first + i * kCopyThreads, unit = item % shape.by_units;
+        if (item < total && unit < units) visit(values[i], item / shape.by_units, unit);
+      }
+    };
+    for_items([&](Unit& value, uint32_t row, uint32_t unit) {
       const int32_t source = sources[row];
-      values[i] = source < 0 ? marker : Unit{};
-      if (source >= 0 && source < copy.x.size[0]) values[i] = from[source * from_stride + unit];
-      offsets[i] = row * to_stride + unit;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kCopyThreads < total) to[offsets[i]] = values[i];
-    }
+      value = source < 0 ? marker : Unit{};
+      if (source >= 0 && source < copy.x.size[0]) value = from[source * from_stride + unit];
+    });
+    for_items([&](Unit value, uint32_t row, uint32_t unit) { to[row * to_stride + unit] = value; });
   }
 }
 
-// `find_bytes` is what the finder reads in each block. Blocks grow until they copy more than that.
+// A finder that has much to do asks for blocks of about `block_bytes`.
 template <class Finder>
-void launch_copy(const RowCopy& copy, const Finder& finder, int64_t find_bytes,
+void launch_copy(const RowCopy& copy, const Finder& finder, int64_t block_bytes,
                  cudaStream_t stream) {
   const int64_t row_bytes = copy.rows.size[1] * copy.x.itemsize;
   const auto run = [&](auto unit) {
     using Unit = decltype(unit);
-    const int64_t block_units = std::max<int64_t>(4 * kCopyThreads, 2 * find_bytes / sizeof(Unit));
+    const int64_t block_units = std::max<int64_t>(4 * kCopyThreads, block_bytes / sizeof(Unit));
     CopyShape shape;
     shape.row_units = row_bytes / sizeof(Unit);
     shape.unit_blocks =
         std::max<int64_t>(ceil_div(shape.row_units, std::min<int64_t>(block_units, 1 << 20)), 1);
     shape.units = std::max<int64_t>(ceil_div(shape.row_units, shape.unit_blocks), 1);
+    shape.by_units = Divisor(shape.units);
     shape.rows = std::clamp<int64_t>(block_units / shape.units, 1, kMaxBlockRows);
     // Even with no row to copy, the finder may have a count to report.
+    shape.row_blocks = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.rows), 1);
+    shape.rows = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.row_blocks), 1);
     shape.row_blocks = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.rows), 1);
     const Grid grid{copy.examples * shape.row_blocks * shape.unit_blocks, kCopyThreads};
     launch(copy_rows<Unit, Finder>, grid, stream, copy, finder, shape);

@@ -106,8 +106,9 @@ struct ByLengths {
 }  // namespace
 
 void rebuild_padding(const RowCopy& copy, const ServingStep& step, cudaStream_t stream) {
+  // A block copies at least twice what it reads to find its rows.
   const int64_t find_bytes = 3 * sizeof(int32_t) * step.lengths.size[0];
-  launch_copy(copy, ByLengths{copy.x.size[0], step}, find_bytes, stream);
+  launch_copy(copy, ByLengths{copy.x.size[0], step}, 2 * find_bytes, stream);
 }
 
 }  // namespace jax_prune::cuda

@@ -16,6 +16,17 @@ struct RowCopy {
 // rows[i] = x[indices[i]]; zeros for an index past the end, and the marker for a negative one.
 void take_rows(const RowCopy& copy, const Tensor& indices, cudaStream_t stream);
 
+constexpr int kMaxPrunedLength = 4096, kMaxRankedTokens = 512;
+
+struct Pruning {
+  bool keep_first, keep_order;
+  Tensor scores;                // float32
+  Tensor mask, keep, num_keep;  // optional
+  Tensor indices, in_use;       // results
+};
+
+void prune_tokens(const RowCopy& copy, const Pruning& pruning, cudaStream_t stream);
+
 struct ServingStep {
   bool speculative;
   Tensor lengths, encoder_lengths, decoder_lengths;
