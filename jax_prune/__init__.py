@@ -4,6 +4,7 @@ from jax_prune import paddle
 from jax_prune.attention import sparse_attention, sparse_attention_weights
 from jax_prune.packing import Rebuilt, rebuild_padding
 from jax_prune.patterns import SparsePattern
+from jax_prune.qk_scores import token_scores_from_qk
 from jax_prune.quantiles import median, quantile
 from jax_prune.ranking import rank_attention
 from jax_prune.selection import Selected, kthvalue, top_k, top_k_mask
@@ -26,6 +27,7 @@ __all__ = [
     "sparse_attention",
     "sparse_attention_weights",
     "token_scores",
+    "token_scores_from_qk",
     "top_k",
     "top_k_mask",
 ]

@@ -62,6 +62,18 @@ def attention(query, key, value, allowed, scale=None, d_out=None):
     return out, weights, (d_q, d_k, d_v)
 
 
+def qk_scores(query, key, allowed, scale=None):
+    """[..., keys, key heads]"""
+    received = attention(query, key, key[..., :0], allowed, scale)[1].sum(-2)
+    return received.reshape(*received.shape[:-2], key.shape[-2], -1, key.shape[-3]).sum(-2).mT
+
+
+def qk_scores_gradients(query, key, allowed, d_scores):
+    """Weighing the scores is summing the output of attention whose values are those weights."""
+    d_out = np.ones((*query.shape[:-1], 1))
+    return attention(query, key, d_scores[..., None], allowed, d_out=d_out)[2][:2]
+
+
 def csr(dense):
     """Pointers and zero-padded columns for each matrix of a boolean array."""
     indptr = np.concatenate([np.zeros_like(dense[..., :1, 0], int), dense.sum(-1).cumsum(-1)], -1)

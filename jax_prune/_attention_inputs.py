@@ -1,0 +1,122 @@
+"""Checks the arguments that all functions of queries and keys share, and splits them by head."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_prune import _arguments as args
+from jax_prune._core.batch import Arrays, Shape
+from jax_prune._ops.elements import sum_dtype
+
+_MAX_DIM = 256
+
+
+def arrays(given: dict[str, Any]) -> tuple[dict[str, args.Input], Shape]:
+    """The query, the key and perhaps the value, and their batch axes."""
+    converted = {name: args.floats(name, x) for name, x in given.items()}
+    return converted, _batch_shape(converted)
+
+
+def _batch_shape(arrays: dict[str, args.Input]) -> Shape:
+    """Checks that the arrays fit together."""
+    for name, x in arrays.items():
+        args.check_ndim(name, x, "..., seq, heads, dim")
+        if x.shape[-1] > _MAX_DIM:
+            raise ValueError(
+                f"{name} may have a head size of {_MAX_DIM} at most, got {x.shape[-1]}"
+            )
+    args.check_same_dtype(**arrays)
+    query, key = arrays["query"], arrays["key"]
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have query's head size {query.shape[-1]}, got {key.shape[-1]}")
+    if key.shape[-2] != query.shape[-2] and (not key.shape[-2] or query.shape[-2] % key.shape[-2]):
+        raise ValueError(f"key's heads must divide query's {query.shape[-2]}, got {key.shape[-2]}")
+    value: args.Input = arrays.get("value", key)
+    if value.shape[-3:-1] != key.shape[-3:-1]:
+        raise ValueError(
+            f"value must have key's length and heads {key.shape[-3:-1]}, got {value.shape[-3:-1]}"
+        )
+    return args.broadcast_shapes(**{name: x.shape[:-3] for name, x in arrays.items()})
+
+
+def masks(given: dict[str, Any], batch: Shape, queries: int, keys: int) -> dict[str, args.Input]:
+    """Those that are not None. Checks the shapes of `key_mask` and `query_mask`."""
+    found = {name: args.mask(name, x) for name, x in given.items() if x is not None}
+    args.check_broadcasts("key_mask", found.get("key_mask"), (*batch, keys), "[..., keys]")
+    args.check_broadcasts(
+        "query_mask", found.get("query_mask"), (*batch, queries), "[..., queries]"
+    )
+    return found
+
+
+def query_offset(offset: Any, is_causal: bool, batch: Shape, queries: int, keys: int) -> args.Input:
+    """None unless `is_causal`."""
+    if not is_causal:
+        if offset is not None:
+            raise ValueError("query_offset needs is_causal=True")
+        return None
+    if offset is None and queries != keys:
+        raise ValueError(
+            f"is_causal with {queries} queries and {keys} keys needs query_offset: 0 aligns "
+            f"the first query with the first key, {keys - queries} the last with the last"
+        )
+    offset = args.integers("query_offset", 0 if offset is None else offset)
+    args.check_broadcasts("query_offset", offset, batch, "the batch axes")
+    return offset
+
+
+def static_scale(query: args.Input, scale: Any) -> tuple[args.Input, float]:
+    """A scale on the device moves into the query, through which it also gets its gradient."""
+    scale = args.read("scale", max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if scale.ndim:
+        raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
+    return (query, float(scale)) if args.on_host(scale) else (_scaled(query, scale), 1.0)
+
+
+@jax.jit
+def _scaled(query: Array, scale: Array) -> Array:
+    wide = sum_dtype(query.dtype)
+    return (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """Makes each query head an example, with the batch axes (*batch, key heads, group)."""
+
+    batch_ndim: int  # without the two axes of heads
+    query_heads: int
+    key_heads: int
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> Self:
+        batch_ndim = max(x.ndim for x in arrays.values()) - 3
+        return cls(batch_ndim, arrays["query"].shape[-2], arrays["key"].shape[-2])
+
+    def operands(self, arrays: Arrays, masks: Arrays, query_offset: Array | None) -> Arrays:
+        operands = {name: self._by_head(x) for name, x in arrays.items()}
+        for name, x in masks.items():
+            x = x.astype(bool)
+            operands[name] = self.split(x, 2) if name == "mask" else self._for_all(x, 1)
+        if query_offset is not None:
+            operands["query_offset"] = self._for_all(args.to_int32(query_offset), 0)
+        return operands
+
+    def split(self, x: Array, own_ndim: int, *, behind_sequence: bool = False) -> Array:
+        """Turns the axis of heads, which may be absent, into two."""
+        x = args.with_ndim(x, self.batch_ndim + 1 + own_ndim)
+        axis = self.batch_ndim + behind_sequence
+        count = x.shape[axis]
+        is_grouped = count == self.query_heads and self.key_heads
+        sizes = (self.key_heads, count // self.key_heads) if is_grouped else (count, 1)
+        return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+    def _by_head(self, x: Array) -> Array:
+        # Transposing comes last, so that the lowering can cancel it.
+        return jnp.moveaxis(self.split(x, 2, behind_sequence=True), -4, -2)
+
+    def _for_all(self, x: Array, own_ndim: int) -> Array:
+        x = args.with_ndim(x, self.batch_ndim + own_ndim)
+        return jnp.expand_dims(x, (self.batch_ndim, self.batch_ndim + 1))

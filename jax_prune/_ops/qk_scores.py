@@ -1,0 +1,76 @@
+"""Column sums of one head's attention weights, from its queries and keys."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.define import define
+from jax_prune._ops.elements import sum_dtype
+
+# The portable form takes so many queries at a time, or fewer to stay within so many logits.
+_CHUNK_QUERIES = 128
+_CHUNK_LOGITS = 2**20
+
+
+def _shapes(*, key: ShapeDtypeStruct, **_: Any) -> Shapes:
+    return {"scores": ShapeDtypeStruct(key.shape[:1], sum_dtype(key.dtype))}
+
+
+def _in_chunks(per_query: list[Array], keys: int) -> list[Array]:
+    """Splits the first axis into chunks of equal size. Zeros fill the last."""
+    queries = per_query[0].shape[0]
+    most = min(max(_CHUNK_LOGITS // max(keys, 1), 1), _CHUNK_QUERIES)
+    chunks = max(-(-queries // most), 1)
+    size = -(-queries // chunks)
+    padded = (
+        jnp.pad(x, [(0, chunks * size - queries)] + [(0, 0)] * (x.ndim - 1)) for x in per_query
+    )
+    return [x.reshape(chunks, size, *x.shape[1:]) for x in padded]
+
+
+def _without_padding(x: Array, mask: Array | None) -> tuple[Array, Array]:
+    """Zeros, so that NaN in padding reaches no product and no gradient; and the full mask."""
+    mask = jnp.broadcast_to(True if mask is None else mask, x.shape[:1])
+    return jnp.where(mask[:, None], x.astype(sum_dtype(x.dtype)), 0), mask
+
+
+def _portable(
+    *,
+    query: Array,
+    key: Array,
+    key_mask: Array | None = None,
+    query_mask: Array | None = None,
+    query_offset: Array | None = None,
+    scale: float,
+    precision: str,
+) -> Arrays:
+    query, query_mask = _without_padding(query, query_mask)
+    key, key_mask = _without_padding(key, key_mask)
+    rows, columns = (jnp.arange(x.shape[0], dtype=np.int32) for x in (query, key))
+
+    def add_votes(scores: Array, chunk: list[Array]) -> tuple[Array, None]:
+        query, query_mask, rows = chunk
+        allowed = query_mask[:, None] & key_mask[None]
+        if query_offset is not None:
+            allowed &= columns[None] - rows[:, None] <= query_offset
+        products = jnp.matmul(query, key.T, precision=lax.Precision[precision])
+        products = -products if scale < 0 else products
+        peak = lax.stop_gradient(products).max(1, keepdims=True, where=allowed, initial=-np.inf)
+        # Scaling comes last: fused with the subtraction, it would leave a huge peak off zero.
+        weights = jnp.exp(jnp.where(allowed, (products - peak) * abs(scale), -np.inf))
+        total = weights.sum(1, keepdims=True)
+        return scores + (weights / jnp.where(total == 0, 1, total)).sum(0), None
+
+    chunks = _in_chunks([query, query_mask, rows], key.shape[0])
+    step = jax.checkpoint(add_votes, prevent_cse=False)
+    scores = lax.scan(step, jnp.zeros(key.shape[:1], key.dtype), chunks)[0]
+    return {"scores": jnp.where(key_mask, scores, 0)}
+
+
+# query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
+# attention.
+token_scores_from_qk_op = define("token_scores_from_qk", shapes=_shapes, portable=_portable)
