@@ -2,6 +2,7 @@
 
 from jax_prune import paddle
 from jax_prune.attention import sparse_attention, sparse_attention_weights
+from jax_prune.attention_fn import make_attention_fn
 from jax_prune.packing import Rebuilt, rebuild_padding
 from jax_prune.patterns import SparsePattern
 from jax_prune.quantiles import median, quantile
@@ -17,6 +18,7 @@ __all__ = [
     "Selected",
     "SparsePattern",
     "kthvalue",
+    "make_attention_fn",
     "median",
     "paddle",
     "prune_tokens",
