@@ -1,5 +1,6 @@
 """What the README and the docs tell people to run."""
 
+import itertools
 import pathlib
 import re
 import subprocess
@@ -45,6 +46,38 @@ def test_quickstart():
 
 def test_top_k_sampling():
     assert "1000" in run("examples/top_k_sampling.py")
+
+
+def check_training(script, *arguments):
+    """The loss falls, and dense attention takes the same first steps. Returns what is printed."""
+    pytest.importorskip("flax")
+    printed = run(f"examples/{script}.py", *arguments)
+    losses = [float(x) for x in re.findall(r"^ +\d+ +([\d.]+) +[\d.]+%$", printed, re.MULTILINE)]
+    assert losses[-1] < losses[0] / 2, printed
+    sparse, dense = ([float(x) for x in row.split()[-5:]] for row in printed.splitlines()[-2:])
+    assert sparse == pytest.approx(dense, rel=0.02), printed
+    return printed
+
+
+def test_long_sequence():
+    check_training("long_sequence", "--length=256", "--window=8", "--batch=8", "--steps=150")
+
+
+def test_graph_transformer():
+    check_training("graph_transformer", "--nodes=512", "--steps=60")
+
+
+def test_graph_transformer_reads_files(tmp_path):
+    """Two cliques with an edge between them, and a node without a label."""
+    cliques = {side: [f"{side}{i}" for i in range(16)] for side in ("left", "right")}
+    pairs = [pair for clique in cliques.values() for pair in itertools.combinations(clique, 2)]
+    pairs += [("left0", "right0"), ("left1", "stranger")]
+    edges, labels = tmp_path / "edges.txt", tmp_path / "labels.txt"
+    edges.write_text("# from to\n" + "".join(f"{a}\t{b}\n" for a, b in pairs))
+    labels.write_text("".join(f"{node} {side}\n" for side in cliques for node in cliques[side]))
+    printed = check_training("graph_transformer", f"--edges={edges}", f"--labels={labels}")
+    assert "33 nodes, 2 classes" in printed
+    assert f"pairs={2 * len(pairs) + 33}," in printed
 
 
 def test_benchmarks_agree_with_their_peers():
