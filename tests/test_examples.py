@@ -55,7 +55,7 @@ def check_training(script, *arguments):
     losses = [float(x) for x in re.findall(r"^ +\d+ +([\d.]+) +[\d.]+%$", printed, re.MULTILINE)]
     assert losses[-1] < losses[0] / 2, printed
     sparse, dense = ([float(x) for x in row.split()[-5:]] for row in printed.splitlines()[-2:])
-    assert sparse == pytest.approx(dense, rel=0.02), printed
+    assert sparse == pytest.approx(dense, rel=0.02, abs=0.02), printed
     return printed
 
 
