@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -52,6 +53,13 @@ def token_scores_from_qk(
     return _token_scores_from_qk(arrays, masks, offset, *options)
 
 
+def _heads_as_queries(query: Array, group: int) -> Array:
+    """`[..., queries * group, key heads, dim]`"""
+    *batch, queries, heads, dim = query.shape
+    grouped = query.reshape(*batch, queries, heads // group, group, dim).swapaxes(-3, -2)
+    return grouped.reshape(*batch, queries * group, heads // group, dim)
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _token_scores_from_qk(
     arrays: dict[str, Array],
@@ -62,6 +70,17 @@ def _token_scores_from_qk(
     precision: str,
     implementation: Implementation,
 ) -> Array:
+    query, key = arrays["query"], arrays["key"]
+    repeats = max(query.shape[-2] // max(key.shape[-2], 1), 1)
+    if repeats > 1 and query.shape[-3] < key.shape[-3]:
+        # Few queries fill no tile, and each head would read its keys again.
+        arrays = {"query": _heads_as_queries(query, repeats), "key": key}
+        if "query_mask" in masks:
+            voting = args.with_ndim(masks["query_mask"], max(masks["query_mask"].ndim, 1))
+            voting = voting if voting.shape[-1] == 1 else jnp.repeat(voting, repeats, -1)
+            masks = masks | {"query_mask": voting}
+    else:
+        repeats = 1
     heads = inputs.Heads.of(arrays)
     scores = token_scores_from_qk_op(
         heads.operands(arrays, masks, query_offset),
@@ -70,5 +89,6 @@ def _token_scores_from_qk(
         implementation=implementation,
         scale=scale,
         precision=precision,
+        repeats=repeats,
     )["scores"]
     return scores.sum(-2).mT if per_head else scores.sum((-3, -2))

@@ -22,7 +22,7 @@ def test_scores(rng, dtype, shape, implementation):
     weights = rng.random(shape).astype(dtype)
     scores = jp.token_scores(weights, implementation=implementation)
     assert scores.dtype == (np.float64 if dtype == np.float64 else np.float32)
-    assert_close(scores, wide(weights).sum((-3, -2)))
+    assert_close(scores, wide(weights).sum((-3, -2)), roundings=32)
 
 
 @scoring

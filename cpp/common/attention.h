@@ -118,6 +118,7 @@ class Masks {
   HOST_DEVICE bool has_query(uint32_t query) const { return queries_.has(query); }
   HOST_DEVICE bool has_key(uint32_t key) const { return keys_.has(key); }
 
+  HOST_DEVICE int32_t reach() const { return reach_; }
   HOST_DEVICE bool reaches(int32_t query, int32_t key) const { return key - query <= reach_; }
 
   // Only where there is a mask of pairs.

@@ -28,21 +28,27 @@ inline Pattern read_pattern(const Call& call, const std::string& prefix, int64_t
   return pattern;
 }
 
-inline Attention read_attention(const Call& call) {
+// All but the pattern.
+inline Attention read_dense_attention(const Call& call) {
   Attention a{call.examples(), call.interleaved("query"), call.option<double>("scale")};
   a.query = call.tensor("query", Element::any(), {Size(), Size()});
   a.key = call.tensor("key", Element::of(a.query), {Size(), a.query.size[1]});
   const int64_t queries = a.query.size[0], keys = a.key.size[0];
   a.value = call.optional("value", Element::of(a.query), {keys, Size()});
   require(std::max(a.query.size[1], a.value.size[1]) <= kMaxHeadSize, "heads are too large");
-  a.rows = read_pattern(call, "", queries);
-  a.invalid_rows = call.tensor("invalid_rows", Element::boolean(), {queries});
   a.key_mask = call.optional("key_mask", Element::boolean(), {Size::or_one(keys)});
   a.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
   a.mask = call.optional("mask", Element::boolean(), {Size::or_one(queries), Size::or_one(keys)});
   a.query_offset = call.optional("query_offset", Element::int32(), {});
   a.has_masks = a.key_mask || a.query_mask || a.mask || a.query_offset;
   a.scratch = call.scratch();
+  return a;
+}
+
+inline Attention read_attention(const Call& call) {
+  Attention a = read_dense_attention(call);
+  a.rows = read_pattern(call, "", a.query.size[0]);
+  a.invalid_rows = call.tensor("invalid_rows", Element::boolean(), {a.query.size[0]});
   return a;
 }
 

@@ -3,6 +3,7 @@
 #include "cuda/attention/sparse_attention.h"
 #include "cuda/rank/rank_attention.h"
 #include "cuda/rows/rows.h"
+#include "cuda/scores/qk_scores.h"
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/attention.h"
@@ -85,6 +86,13 @@ void token_scores(const Call& call, cudaStream_t stream) {
   p.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
   p.scratch = call.scratch();
   cuda::token_scores(p, stream);
+}
+
+void token_scores_from_qk(const Call& call, cudaStream_t stream) {
+  cuda::QkScores p{read_dense_attention(call), Divisor(call.option<int64_t>("repeats"))};
+  p.full_precision = call.option<std::string_view>("precision") == "HIGHEST";
+  p.scores = call.tensor("scores", Element::sum_of(p.attention.query), {p.attention.key.size[0]});
+  cuda::qk_scores(p, stream);
 }
 
 void sparse_attention(const Call& call, cudaStream_t stream) {

@@ -13,6 +13,7 @@ void take_rows(const Call& call, cudaStream_t stream);
 void prune_tokens(const Call& call, cudaStream_t stream);
 void rebuild_padding(const Call& call, cudaStream_t stream);
 void token_scores(const Call& call, cudaStream_t stream);
+void token_scores_from_qk(const Call& call, cudaStream_t stream);
 void sparse_attention(const Call& call, cudaStream_t stream);
 void sparse_attention_weights(const Call& call, cudaStream_t stream);
 void sparse_attention_grad(const Call& call, cudaStream_t stream);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "cuda/attention/sparse_attention.h"
+#include "cuda/scores/qk_scores.h"
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/cuda_handlers.h"
@@ -26,6 +27,7 @@ nb::dict handlers() {
   all["prune_tokens"] = capsule<prune_tokens>();
   all["rebuild_padding"] = capsule<rebuild_padding>();
   all["token_scores"] = capsule<token_scores>();
+  all["token_scores_from_qk"] = capsule<token_scores_from_qk>();
   all["sparse_attention"] = capsule<sparse_attention>();
   all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
   all["sparse_attention_grad"] = capsule<sparse_attention_grad>();
@@ -57,6 +59,7 @@ NB_MODULE(_jax_prune_cuda, module) {
   module.def("device_problem", device_problem);
   module.def("select_scratch_bytes", cuda::select_scratch_bytes);
   module.def("attention_scratch_bytes", cuda::attention_scratch_bytes);
+  module.def("qk_scores_scratch_bytes", cuda::qk_scores_scratch_bytes);
   module.def("token_scores_scratch_bytes", cuda::token_scores_scratch_bytes);
 }
 

@@ -1,5 +1,6 @@
 """Column sums of one head's attention weights, from its queries and keys."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_prune._core.batch import Arrays, Shapes
 from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
 
 # The portable form takes so many queries at a time, or fewer to stay within so many logits.
@@ -47,6 +49,7 @@ def _portable(
     query_offset: Array | None = None,
     scale: float,
     precision: str,
+    repeats: int,
 ) -> Arrays:
     query, query_mask = _without_padding(query, query_mask)
     key, key_mask = _without_padding(key, key_mask)
@@ -65,12 +68,23 @@ def _portable(
         total = weights.sum(1, keepdims=True)
         return scores + (weights / jnp.where(total == 0, 1, total)).sum(0), None
 
-    chunks = _in_chunks([query, query_mask, rows], key.shape[0])
+    chunks = _in_chunks([query, query_mask, rows // repeats], key.shape[0])
     step = jax.checkpoint(add_votes, prevent_cse=False)
     scores = lax.scan(step, jnp.zeros(key.shape[:1], key.dtype), chunks)[0]
     return {"scores": jnp.where(key_mask, scores, 0)}
 
 
+def _scratch(
+    module: ModuleType, heads: int, *, query: ShapeDtypeStruct, key: ShapeDtypeStruct, **_: Any
+) -> int:
+    return module.qk_scores_scratch_bytes(heads, query.shape[0], key.shape[0], key.dtype.itemsize)
+
+
 # query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
-# attention.
-token_scores_from_qk_op = define("token_scores_from_qk", shapes=_shapes, portable=_portable)
+# attention, where every `repeats` queries share a position.
+token_scores_from_qk_op = define(
+    "token_scores_from_qk",
+    shapes=_shapes,
+    portable=_portable,
+    kernel=Kernel(("query", "key"), row_multiples={"cuda": 8}, scratch=_scratch),
+)

@@ -6,15 +6,11 @@
 #include <algorithm>
 
 #include "common/attention.h"
+#include "cuda/common/tile_width.h"
 
 namespace jax_prune::cuda {
 
 inline int64_t head_size(const Attention& a) { return std::max(a.query.size[1], a.value.size[1]); }
-
-constexpr int kMaxTileRowBytes = 512;
-
-// Heads are padded to the next width that has tile kernels.
-constexpr int tile_width(int64_t dim) { return 1 << std::max(ceil_log2(dim), 5); }
 
 // A pass over the rows of a pattern, or over its columns. Each window goes to the tile kernel or
 // to the row kernel, and each group of examples adds to one result.

@@ -47,8 +47,7 @@ int64_t useful_cuts(int64_t examples, int64_t queries, int64_t tiles, int64_t lo
 bool suits_tiles(const Attention& a) {
   const int64_t stride = std::max<int64_t>(a.interleaved, 1) * head_size(a) * a.query.itemsize;
   const int width = tile_width(head_size(a));
-  return a.rows.tile_ends && a.query.itemsize <= 4 &&
-         width * a.query.itemsize <= kMaxTileRowBytes && stride <= UINT32_MAX &&
+  return a.rows.tile_ends && has_tile_width(width, a.query.itemsize) && stride <= UINT32_MAX &&
          least_shared_bytes(width, a.query.itemsize) <=
              device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }

@@ -12,16 +12,8 @@ static_assert(kTileSide == kTileRows);
 // Calls `visit` with a value of the element type and the tiles' width as a constant.
 template <class Visitor>
 void visit_tile_shape(const Attention& a, Visitor&& visit) {
-  visit_float(a.query.dtype, [&](auto element) {
-    if constexpr (sizeof(element) <= 4) {
-      const int width = tile_width(head_size(a));
-      if (width == 32) visit(element, std::integral_constant<int, 32>{});
-      if (width == 64) visit(element, std::integral_constant<int, 64>{});
-      if (width == 128) visit(element, std::integral_constant<int, 128>{});
-      if constexpr (256 * sizeof(element) <= kMaxTileRowBytes) {
-        if (width == 256) visit(element, std::integral_constant<int, 256>{});
-      }
-    }
+  visit_float(a.query.dtype, [&]<class T>(T element) {
+    visit_tile_width<T>(head_size(a), [&](auto width) { visit(element, width); });
   });
 }
 

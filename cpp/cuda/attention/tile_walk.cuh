@@ -74,7 +74,7 @@ class TileWalk {
   struct Shared {
     uint32_t ones[kWarpSize];
     Cells cells[2][kTileThreads];
-    // The log-sum-exp and the mean of gathered queries; see `place_of`.
+    // The log-sum-exp and the mean of gathered queries; see `grouped_place`.
     float query_sums[kShape.of_columns ? kShape.stages : 1][2][kTileSide];
     // Where the example's arrays are.
     Matrix<T> own[2], gathered[2], results[2];
@@ -97,7 +97,7 @@ class TileWalk {
     // For the query of a thread's sum `i`.
     __device__ float query_sum(int which, int i) const {
       return Vector<float, 4>::load(
-          &query_sums[which][i / 8 * 16 + lane() % 4 * 4])[i / 4 % 2 * 2 + i % 2];
+          &query_sums[which][i / 8 * 16 + lane() % 4 * 4])[grouped_item(i)];
     }
   };
 
@@ -187,11 +187,6 @@ class TileWalk {
 
   __device__ uint32_t columns() const { return (kShape.of_columns ? a_.query : a_.key).size[0]; }
   __device__ uint32_t address_of(uint32_t offset) const { return start_ + kTileBytes + offset; }
-
-  // Where a slot's query sums stand, so that one load gives a thread four of its columns.
-  __device__ static uint32_t place_of(uint32_t slot) {
-    return slot / 16 * 16 + slot / 2 % 4 * 4 + slot / 8 % 2 * 2 + slot % 2;
-  }
 
   __device__ Stage stage_of(uint32_t turn) const {
     const uint32_t number = turn % kShape.stages, first = kShape.own_tiles + 2 * number;
@@ -342,7 +337,7 @@ class TileWalk {
   const uint32_t own_offset_ = kept(Tile::own_offset());
   const uint32_t own_place_ =
       kShape.of_columns ? kept(threadIdx.x % 2 * kTileSide +
-                               place_of(Tile::own_row(threadIdx.x % Tile::kRowThreads / 2)))
+                               grouped_place(Tile::own_row(threadIdx.x % Tile::kRowThreads / 2)))
                         : 0;
   typename Tile::Source gathered_[2];
 

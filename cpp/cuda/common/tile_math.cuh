@@ -20,15 +20,24 @@ __device__ inline int row_of_half(int half) {
 
 __device__ inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
+// An order for values of the columns, in which one load gives a thread its four of a block of 16.
+__device__ inline uint32_t grouped_place(uint32_t column) {
+  return column / 16 * 16 + column / 2 % 4 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
+// Which of these four belongs to sum `i`.
+__device__ constexpr int grouped_item(int i) { return i / 4 % 2 * 2 + i % 2; }
+
 // Combines a value over the four lanes that share a row.
-template <class Combine>
-__device__ float reduce_row(float x, Combine combine) {
+template <class S, class Combine>
+__device__ S reduce_row(S x, Combine combine) {
   x = combine(x, __shfl_xor_sync(kAllLanes, x, 1));
   return combine(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-__device__ inline float sum_row(float x) {
-  return reduce_row(x, [](float a, float b) { return a + b; });
+template <class S>
+__device__ S sum_row(S x) {
+  return reduce_row(x, [](S a, S b) { return a + b; });
 }
 
 template <class T>
