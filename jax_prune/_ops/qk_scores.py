@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
@@ -80,11 +80,23 @@ def _scratch(
     return module.qk_scores_scratch_bytes(heads, query.shape[0], key.shape[0], key.dtype.itemsize)
 
 
+def _misses_tensor_cores(_platform: str, operands: Arrays, call: Call) -> bool:
+    """Without them, computing each product twice takes longer than storing a chunk of them."""
+    query, precision = operands["query"], dict(call.options)["precision"]
+    is_tf32 = query.dtype == np.float32 and precision != "HIGHEST" and query.shape[-1] <= 128
+    return query.dtype.itemsize > 2 and not is_tf32
+
+
 # query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
 # attention, where every `repeats` queries share a position.
 token_scores_from_qk_op = define(
     "token_scores_from_qk",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(("query", "key"), row_multiples={"cuda": 8}, scratch=_scratch),
+    kernel=Kernel(
+        ("query", "key"),
+        row_multiples={"cuda": 8},
+        scratch=_scratch,
+        loses_to_xla=_misses_tensor_cores,
+    ),
 )

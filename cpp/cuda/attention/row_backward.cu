@@ -14,7 +14,7 @@ struct QueryGradient {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
+__global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     differentiate_rows(const __grid_constant__ Attention a,
                        const __grid_constant__ AttentionResults results,
                        const __grid_constant__ AttentionGradients g,
@@ -99,7 +99,7 @@ __device__ void walk_column(const Attention& a, const AttentionResults& results,
 
 // Here a group's `example` numbers a group of heads that share their keys.
 template <class T>
-__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
+__global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     differentiate_columns(const __grid_constant__ Attention a,
                           const __grid_constant__ AttentionResults results,
                           const __grid_constant__ AttentionGradients g,

@@ -58,7 +58,7 @@ __device__ RunningSoftmax<Sum<T>> softmax_of(const QueryRow<T>& row) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
+__global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     attend_rows(const __grid_constant__ Attention a,
                 const __grid_constant__ AttentionResults results,
                 const __grid_constant__ RowGrid grid) {

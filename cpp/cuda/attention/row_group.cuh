@@ -26,6 +26,9 @@ using Features = Vector<T, kLaneFeatures>;
 template <class T>
 using Loaded = Packed<T, kLaneFeatures>;
 
+template <class T>
+constexpr int kResidentRowBlocks = sizeof(T) < 8 ? 3 : 1;
+
 // How many pairs a group loads before it uses the first.
 template <class T>
 constexpr int kPairsInFlight = 8 / sizeof(T);

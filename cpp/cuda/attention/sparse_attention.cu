@@ -19,6 +19,8 @@ struct Tuning {
 
   // The single pairs that take as long as a tile, where their rows are cheap to read.
   static constexpr int kTileCost = 112;
+  // So many pairs repay the start of a row.
+  static constexpr int kCheapRow = 32;
 
   // Neighbouring blocks take enough heads to use whole cache lines.
   static constexpr int64_t kLineBytes = 128;
@@ -48,8 +50,7 @@ bool suits_tiles(const Attention& a) {
   const int64_t stride = std::max<int64_t>(a.interleaved, 1) * head_size(a) * a.query.itemsize;
   const int width = tile_width(head_size(a));
   return a.rows.tile_ends && has_tile_width(width, a.query.itemsize) && stride <= UINT32_MAX &&
-         least_shared_bytes(width, a.query.itemsize) <=
-             device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+         least_shared_bytes(width, a.query.itemsize) <= max_shared_bytes();
 }
 
 // A tile reads no more rows than its pairs would, so it loses only where reading is cheap and its
@@ -58,7 +59,8 @@ int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
   if (pattern.indices.size[0] >= Tuning::kTileCost * pattern.tile_indices.size[0]) return 0;
   const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
   const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
-  const bool is_cheap = a.query.itemsize == 2 ? head_size(a) <= 8 : head_size(a) <= 16 || is_cached;
+  const bool are_long = pattern.indices.size[0] >= Tuning::kCheapRow * pattern.indptr.size[0];
+  const bool is_cheap = head_size(a) <= 8 || (a.query.itemsize == 4 && is_cached && are_long);
   return is_cheap ? Tuning::kTileCost : 0;
 }
 

@@ -3,8 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
-
 #include "common/tensor.h"
 
 namespace jax_prune::cuda {
@@ -40,9 +38,9 @@ int max_cluster_blocks(void (*kernel)(Parameters...)) {
   return attributes.ptxVersion >= 90 ? 8 : 1;
 }
 
-// The dynamic shared memory that every supported card has. A kernel that asks for more must always
-// ask for the same.
+// The dynamic shared memory that every supported card has, and that this one has.
 constexpr int kMaxSharedBytes = 96 * 1024;
+inline int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
@@ -51,7 +49,9 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   require(grid.blocks <= INT32_MAX, "the input needs more than 2^31 thread blocks");
   if (grid.shared_bytes > 32 * 1024) {
     // Always the same limit, as other threads may launch this kernel at the same time.
-    const int limit = std::max(kMaxSharedBytes, grid.shared_bytes);
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    const int limit = max_shared_bytes() - attributes.sharedSizeBytes;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   }
   cudaLaunchConfig_t config = {};

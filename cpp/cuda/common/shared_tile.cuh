@@ -10,6 +10,8 @@ namespace jax_prune::cuda {
 // Four warps work on a tile, and each has 16 rows of every product.
 constexpr int kTileRows = 64, kTileThreads = 128;
 
+__device__ inline uint32_t tile_thread() { return threadIdx.x % kTileThreads; }
+
 // One example of a tensor with two axes, whose rows are aligned to 16 bytes.
 template <class T>
 struct alignas(16) Matrix {
@@ -85,7 +87,7 @@ struct SharedTile {
 
   __device__ uint32_t at(int row, int byte) const { return address + offset(row, byte); }
 
-  __device__ static int own_row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
+  __device__ static int own_row(int pass) { return pass * kPassRows + tile_thread() / kRowThreads; }
   __device__ static uint32_t own_offset() { return offset(own_row(0), own_byte()); }
 
   // Starts to load `rows`. Whatever lies outside the matrix becomes zero.
@@ -95,6 +97,14 @@ struct SharedTile {
       const char* row = from.first_chunk + uint64_t{rows[pass]} * stride;
       start_copy<kVectorBytes>(chunk, row + panel * kPitch, rows[pass] < from.rows[panel]);
     });
+  }
+
+  // The same for the rows from `first` on.
+  __device__ void load(const Source& from, uint32_t first, uint32_t own = own_offset()) const {
+    OwnRows rows;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = first + own_row(pass);
+    gather(from, rows, own);
   }
 
   // Call this once this thread's copies have arrived.

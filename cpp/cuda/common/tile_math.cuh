@@ -15,7 +15,7 @@ using TileSums = Vector<float, kWidth / 2>;
 __device__ constexpr int half_of(int i) { return i / 2 % 2; }
 
 __device__ inline int row_of_half(int half) {
-  return threadIdx.x / kWarpSize * 16 + half * 8 + lane() / 4;
+  return tile_thread() / kWarpSize * 16 + half * 8 + lane() / 4;
 }
 
 __device__ inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
@@ -128,7 +128,7 @@ __device__ void start_product(TileSums<kTileRows>& sums, SharedTile<T, kWidth> a
         return load_matrices(tile.at(lane() % 16, byte + lane() / 16 * 16) +
                              first_row * Tile::kPitch);
       };
-      const auto left = load(a, threadIdx.x / kWarpSize * 16);
+      const auto left = load(a, tile_thread() / kWarpSize * 16);
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 16) {
         const auto right = load(b, row);

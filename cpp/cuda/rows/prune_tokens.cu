@@ -1,6 +1,4 @@
 // Chooses tokens and copies them in one launch. Each block repeats the choice for its example.
-#include <cstdlib>
-
 #include "cuda/rows/copy.cuh"
 #include "cuda/select/radix_search.cuh"
 #include "cuda/select/scan.cuh"
@@ -10,7 +8,7 @@ namespace jax_prune::cuda {
 namespace {
 
 // Blocks in all. Few enough to run at the same time, so that the choice is waited for only once.
-constexpr int kWantedBlocks = 660;
+constexpr int kWantedBlocks = 528;
 // Entries that are ranked by counting: at once, or after histograms have narrowed them down.
 constexpr int kCountedAtOnce = 160, kCounted = 64;
 
@@ -150,9 +148,10 @@ void prune_tokens(const RowCopy& copy, const Pruning& pruning, cudaStream_t stre
   require(pruning.scores.size[0] <= kMaxPrunedLength &&
               (pruning.keep_order || pruning.indices.size[0] <= kMaxRankedTokens),
           "too many tokens to choose in one block");
-  const int64_t bytes = copy.rows.elements * copy.rows.itemsize;
-  launch_copy(copy, BestTokens(pruning),
-              bytes / (getenv("PB") ? atoi(getenv("PB")) : kWantedBlocks), stream);
+  const int64_t blocks = std::max<int64_t>(kWantedBlocks / std::max<int64_t>(copy.examples, 1), 1);
+  const int64_t block_bytes =
+      ceil_div(copy.rows.size[0], blocks) * copy.x.size[1] * copy.x.itemsize;
+  launch_copy(copy, BestTokens(pruning), block_bytes, stream);
 }
 
 }  // namespace jax_prune::cuda

@@ -32,18 +32,12 @@ struct TensorProducts {
     if (tiles.size() == 0) return;
     const uint32_t start = uniform(Tile::number(0).address), own_offset = kept(Tile::own_offset());
     const auto tile_at = [&](uint32_t i) { return Tile{start + i * Tile::kBytes}; };
-    const auto load = [&](Tile tile, const typename Tile::Source& from, uint32_t first) {
-      typename Tile::OwnRows rows;
-#pragma unroll
-      for (int pass = 0; pass < Tile::kPasses; ++pass) rows[pass] = first + Tile::own_row(pass);
-      tile.gather(from, rows, own_offset);
-    };
     const typename Tile::Source own(f.own, f.own_rows), other(f.other, f.other_rows);
     const auto fetch = [&](uint32_t tile) {
-      if (tile < tiles.end) load(tile_at(2 + tile % kStages), other, tile * kTileRows);
+      if (tile < tiles.end) tile_at(2 + tile % kStages).load(other, tile * kTileRows, own_offset);
     };
-    load(tile_at(0), own, f.first_row);
-    load(tile_at(1), own, f.first_row + kTileRows);
+    tile_at(0).load(own, f.first_row);
+    tile_at(1).load(own, f.first_row + kTileRows);
     fetch(tiles.begin);
     if constexpr (sizeof(T) == 4) {
       wait_for_copies();

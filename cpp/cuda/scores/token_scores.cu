@@ -4,15 +4,12 @@
 // multiple of eight apart. These begin equally far into a vector, so each lane always meets the
 // same columns.
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/common/partial_sums.cuh"
 #include "cuda/scores/token_scores.h"
 
 namespace jax_prune::cuda {
 namespace {
-
-int env(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize, kPhases = 8;
 
@@ -40,13 +37,12 @@ Layout plan_layout(int64_t examples, int64_t rows, int64_t keys, int itemsize) {
   Layout layout{std::min(ceil_log2(vectors + spare_lanes), ceil_log2(kWarpSize))};
   const auto lane_rows = [&] { return ceil_div(rows, layout.rows_at_once()); };
   if (examples * rows * keys * itemsize <= Tuning::kSmallBytes) {
-    while (layout.log_lanes > spare_lanes && lane_rows() > env("LR", Tuning::kMinLaneRows / 2))
+    while (layout.log_lanes > spare_lanes && lane_rows() > Tuning::kMinLaneRows / 2)
       --layout.log_lanes;
   }
   layout.bands = ceil_div(vectors, (1 << layout.log_lanes) - spare_lanes);
   layout.band_width = ceil_div(vectors, layout.bands) * per_vector;
-  const int64_t wanted =
-      env("WB", Tuning::kWantedBlocks) / std::max<int64_t>(examples * layout.bands, 1);
+  const int64_t wanted = Tuning::kWantedBlocks / std::max<int64_t>(examples * layout.bands, 1);
   layout.splits = std::max<int64_t>(std::min(wanted, lane_rows() / Tuning::kMinLaneRows), 1);
   return layout;
 }
@@ -107,13 +103,14 @@ class Columns {
 #pragma unroll
     for (int r = 0; r < kCount; ++r) {
       const uint32_t row = first_row + r * step;
+      // Under a condition, each mask would be tested, and so waited for, before the next is loaded.
+      if constexpr (kMasked) load_mask<kIsLast>(row < end ? row : first_row, allowed[r]);
       if (!counts[r]) continue;
       if constexpr (kIsLast) {
         loaded[r] = Packed<T, N>::load_first(at(row), room(row));
       } else {
         loaded[r].load(0, at(row));
       }
-      if constexpr (kMasked) load_mask<kIsLast>(row, allowed[r]);
     }
 #pragma unroll
     for (int r = 0; r < kCount; ++r) {

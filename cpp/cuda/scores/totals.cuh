@@ -1,0 +1,52 @@
+// Sums of softmax weights. Logits are in base 2.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/mma.cuh"
+
+namespace jax_prune::cuda {
+
+template <class S>
+constexpr S kLowest = sizeof(S) == 8 ? -DBL_MAX : -FLT_MAX;
+
+__device__ inline float power_of_two(float x) { return fast_exp2(x); }
+__device__ inline double power_of_two(double x) { return exp2(x); }
+
+// Never fused with a later subtraction.
+__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// A sum of weights, relative to a logit that need not be the greatest.
+template <class S>
+struct alignas(2 * sizeof(S)) Total {
+  S reference, sum;
+
+  __device__ static Total empty() { return {kLowest<S>, 0}; }
+
+  __device__ void raise(S least) {
+    const S raised = fmax(reference, least);
+    sum *= power_of_two(reference - raised);
+    reference = raised;
+  }
+
+  __device__ void merge(Total other) {
+    raise(other.reference);
+    sum += other.sum * power_of_two(other.reference - reference);
+  }
+
+  // Over each group of so many lanes.
+  __device__ void merge_lanes(int lanes) {
+    S greatest = reference;
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      greatest = fmax(greatest, __shfl_xor_sync(kAllLanes, greatest, distance));
+    }
+    raise(greatest);
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+  }
+};
+
+}  // namespace jax_prune::cuda
