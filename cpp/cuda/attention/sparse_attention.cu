@@ -60,7 +60,8 @@ int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
   const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
   const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
   const bool are_long = pattern.indices.size[0] >= Tuning::kCheapRow * pattern.indptr.size[0];
-  const bool is_cheap = head_size(a) <= 8 || (a.query.itemsize == 4 && is_cached && are_long);
+  const bool is_cheap =
+      a.query.itemsize == 2 ? head_size(a) <= 8 : head_size(a) <= 16 || (is_cached && are_long);
   return is_cheap ? Tuning::kTileCost : 0;
 }
 

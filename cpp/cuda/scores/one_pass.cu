@@ -38,22 +38,24 @@ struct Weights {
   __device__ float& operator[](int i) { return tiles[i / 32][i % 32]; }
 
   template <class Visitor>
-  __device__ void for_each_block(Visitor visit) {
+  __device__ void for_cells(int first_block, int end_block, Visitor visit) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (occupied >> block & 1) visit(block);
-    }
-  }
-
-  template <class Visitor>
-  __device__ void for_cells(int block, Visitor visit) {
-#pragma unroll
-    for (int i = block * kBlockCells; i < (block + 1) * kBlockCells; ++i) visit(i, (*this)[i]);
+    for (int i = first_block * kBlockCells; i < end_block * kBlockCells; ++i) visit(i, (*this)[i]);
   }
 
   template <class Visitor>
   __device__ void for_each_cell(Visitor visit) {
-    for_each_block([&](int block) { for_cells(block, visit); });
+#pragma unroll
+    for (int first = 0; first < kBlocks; first += 4) {
+      if ((occupied >> first & 15) == 15) {  // long runs without a branch keep the pipes full
+        for_cells(first, first + 4, visit);
+        continue;
+      }
+#pragma unroll
+      for (int block = first; block < first + 4; ++block) {
+        if (occupied >> block & 1) for_cells(block, block + 1, visit);
+      }
+    }
   }
 };
 
@@ -114,24 +116,42 @@ __global__ void __launch_bounds__(kMaxTeams* kTileThreads)
         kAllLanes, present == 0xffff && masks.reaches(warp_row / p.repeats, lane_key + 15));
     for (auto& tile : weights.tiles) wait_for(tile);
 
-    Total<float> totals[2] = {Total<float>::empty(), Total<float>::empty()};
-    weights.for_each_block([&](int block) {
-      weights.for_cells(block, [&](int, float& x) { x = rounded_product(x, scale); });
-      if (!(whole >> block & 1)) {
+    // Usually the scale waits, to be fused with the subtraction of the greatest logit.
+    float pending_scale = scale;
+    const auto apply_scale = [&] {
+      weights.for_cells(0, kBlocks, [&](int, float& x) { x = rounded_product(x, pending_scale); });
+      pending_scale = 1;
+    };
+    if (scale <= 0) apply_scale();
+    if (const uint32_t partial = weights.occupied & ~whole) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        if (!(partial >> block & 1)) continue;
         const uint32_t bits = __shfl_sync(kAllLanes, present, block);
-        weights.for_cells(block, [&](int i, float& x) {
+        weights.for_cells(block, block + 1, [&](int i, float& x) {
           const uint32_t position = (first + row_of_half(half_of(i))) / p.repeats;
           const bool is_seen = (bits >> column_of(i % kBlockCells) & 1) &
                                masks.reaches(position, first_key + column_of(i));
           x = is_seen ? x : -INFINITY;
         });
       }
-      weights.for_cells(block, [&](int i, float x) {
-        totals[half_of(i)].reference = fmaxf(totals[half_of(i)].reference, x);
-      });
+    }
+    float greatest[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
+    weights.for_each_cell([&](int i, float x) {
+      greatest[half_of(i)][i % 2] = fmaxf(greatest[half_of(i)][i % 2], x);
     });
+    Total<float> totals[2];
+    bool is_huge = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float logit =
+          rounded_product(fmaxf(greatest[half][0], greatest[half][1]), pending_scale);
+      is_huge |= fabsf(logit) >= kHugeLogit<float> && logit != -INFINITY;
+      totals[half] = {fmaxf(logit, kLowest<float>), 0};
+    }
+    if (__any_sync(kAllLanes, is_huge)) apply_scale();
     weights.for_each_cell([&](int i, float& x) {
-      x = power_of_two(x - totals[half_of(i)].reference);
+      x = power_of_two(fmaf(x, pending_scale, -totals[half_of(i)].reference));
       totals[half_of(i)].sum += x;
     });
 #pragma unroll
@@ -152,8 +172,8 @@ __global__ void __launch_bounds__(kMaxTeams* kTileThreads)
       const float share = __fdividef(power_of_two(totals[half].reference - row.reference), row.sum);
       factors[half] = votes[half] && row.sum != 0 ? share : 0;
     }
-    if (a.query_mask) {  // padding may hold NaN
-      weights.for_each_cell([&](int i, float& x) { x = votes[half_of(i)] ? x : 0; });
+    if (a.query_mask && !__all_sync(kAllLanes, votes[0] && votes[1])) {  // padding may hold NaN
+      weights.for_cells(0, kBlocks, [&](int i, float& x) { x = votes[half_of(i)] ? x : 0; });
     }
     weights.for_each_cell(
         [&](int i, float x) { scores[i / 4 * 2 + i % 2] += x * factors[half_of(i)]; });

@@ -11,6 +11,10 @@ namespace jax_prune::cuda {
 template <class S>
 constexpr S kLowest = sizeof(S) == 8 ? -DBL_MAX : -FLT_MAX;
 
+// From here on, a rounded logit may lie too far from the exact one to serve as its reference.
+template <class S>
+constexpr S kHugeLogit = sizeof(S) == 8 ? 0x1p57 : 0x1p28;
+
 __device__ inline float power_of_two(float x) { return fast_exp2(x); }
 __device__ inline double power_of_two(double x) { return exp2(x); }
 

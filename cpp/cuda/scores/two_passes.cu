@@ -17,10 +17,6 @@ constexpr int kCells = kTileRows / 2, kBlockCells = 8;  // of a thread, in a til
 // are the same on every card.
 constexpr int kWantedBlocks = 396, kMinSplitTiles = 8;
 
-// From here on, a rounded logit may lie too far from the exact one to serve as its reference.
-template <class S>
-constexpr S kHugeLogit = sizeof(S) == 8 ? 0x1p57 : 0x1p28;
-
 // Up to here, the logarithm of a row's total joins its reference with no loss worth a second
 // number.
 constexpr float kPlainLogit = 64;
@@ -239,13 +235,6 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
   const S* references = plan.references<S>(p, example);
   S scores[2][2] = {};
 
-  // A step ahead, which also brings a tile's references into the L1 cache. The factors follow them.
-  const auto read_two = [&](uint32_t tile) {
-    return Vector<S, 2>::load(references + tile * kTileRows + 2 * lane());
-  };
-  const Span tiles = plan.keys.tiles(first_query, queries, queries);
-  auto two = read_two(tiles.begin);
-
   using Four = Vector<S, 4>;
   struct Columns {
     uint32_t first, voting;  // a bit for every two, with those of a block of 16 together
@@ -259,11 +248,11 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
     for (int block = 0; block < kCells / kBlockCells; ++block) {
       columns.references[block] = Four::load(own + block * 16 + lane() % 4 * 4);
     }
+    const auto two = Vector<S, 2>::load(own + 2 * lane());
     columns.voting = __ballot_sync(kAllLanes, two[0] != INFINITY || two[1] != INFINITY);
     columns.are_plain =
         __all_sync(kAllLanes, (fabs(two[0]) <= kPlainLogit) & (fabs(two[1]) <= kPlainLogit) &
                                   masks.reaches(columns.first / p.repeats, first + kOwnRows - 1));
-    two = read_two(tile + 1);
     return columns;
   };
 
@@ -296,8 +285,8 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
 #pragma unroll
     for (int half = 0; half < 2; ++half) scores[upper][half] += sums[half];
   };
-  Products::for_each_tile({{a.key, example}, {a.query, example}, first, keys, queries}, tiles,
-                          prepare, use);
+  Products::for_each_tile({{a.key, example}, {a.query, example}, first, keys, queries},
+                          plan.keys.tiles(first_query, queries, queries), prepare, use);
 
   S own = 0;
 #pragma unroll
