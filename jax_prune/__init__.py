@@ -2,28 +2,33 @@
 
 from jax_prune import paddle
 from jax_prune.attention import sparse_attention, sparse_attention_weights
+from jax_prune.merging import Merged, merge_tokens
 from jax_prune.packing import Rebuilt, rebuild_padding
 from jax_prune.patterns import SparsePattern
 from jax_prune.qk_scores import token_scores_from_qk
 from jax_prune.quantiles import median, quantile
 from jax_prune.ranking import rank_attention
+from jax_prune.restoring import restore_tokens
 from jax_prune.selection import Selected, kthvalue, top_k, top_k_mask
 from jax_prune.tokens import Pruned, prune_tokens, token_scores
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Merged",
     "Pruned",
     "Rebuilt",
     "Selected",
     "SparsePattern",
     "kthvalue",
     "median",
+    "merge_tokens",
     "paddle",
     "prune_tokens",
     "quantile",
     "rank_attention",
     "rebuild_padding",
+    "restore_tokens",
     "sparse_attention",
     "sparse_attention_weights",
     "token_scores",

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import order_keys
-from jax_prune._ops.take_rows import take_rows_op, through_key_data
 from jax_prune._ops.token_scores import token_scores_op
+from jax_prune._token_rows import read_tokens, take_tokens
 from jax_prune.selection import top_k, top_k_mask
 
 
@@ -118,25 +118,10 @@ def prune_tokens(
         num_keep = args.integers("num_keep", num_keep)
         rows = scores.shape[:axis] + scores.shape[axis + 1 :]
         args.check_broadcasts("num_keep", num_keep, rows, "the shape of scores without axis")
-
-    def read_leaf(path: Any, leaf: Any) -> args.Input:
-        name = "x" + jax.tree_util.keystr(path)
-        leaf = args.array(name, leaf)
-        if leaf.shape[: scores.ndim] != scores.shape:
-            raise ValueError(
-                f"{name} must begin with the shape of scores {scores.shape}, got {leaf.shape}"
-            )
-        return leaf
-
-    x = jax.tree.map_with_path(read_leaf, x, is_leaf=_is_list_of_numbers)
+    x = read_tokens("x", x, scores.shape, "the shape of scores")
     return _prune_tokens(
         x, scores, mask, keep, num_keep, k, axis, bool(keep_first), bool(keep_order), implementation
     )
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    """Such a list is an array as people type it, not a pytree of scalars."""
-    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
 
 def _priorities(scores: Array, forced: Array, axis: int) -> Array:
@@ -182,18 +167,5 @@ def _prune_tokens(
         order="index" if keep_order else "value",
         implementation=implementation,
     ).indices
-    tokens = jax.tree.map(lambda leaf: _take_tokens(leaf, indices, axis, implementation), x)
+    tokens = jax.tree.map(lambda leaf: take_tokens(leaf, indices, axis, implementation), x)
     return Pruned(tokens, indices, indices < length)
-
-
-def _take_tokens(x: Array, indices: Array, axis: int, implementation: Implementation) -> Array:
-    x, wrap = through_key_data(x)
-    last = indices.ndim - 1
-    results = take_rows_op(
-        {"x": jnp.moveaxis(x, axis, last), "indices": jnp.moveaxis(indices, axis, last)},
-        batch_ndim=last,
-        inner_ndim=last - axis,
-        implementation=implementation,
-        distinct=True,
-    )
-    return wrap(jnp.moveaxis(results["rows"], last, axis))

@@ -38,6 +38,25 @@ def kept_tokens(scores, k, mask, keep, keep_first, keep_order):
     return sorted(kept) if keep_order else kept
 
 
+def merged_tokens(x, metric, k, sizes, mask, keep_first):
+    """The tokens, their sizes and the assignment of one row."""
+    valid = np.flatnonzero(mask)
+    x, metric = x.astype(np.float64), metric.astype(np.float64)
+    unit = metric / np.maximum(np.linalg.norm(metric, axis=1, keepdims=True), 1e-300)
+    owner = {i: i for i in valid}
+    if len(valid) > k:
+        sources, targets = valid[2 * keep_first :: 2], valid[1::2]
+        similarity = unit[sources] @ unit[targets].T
+        for best in stable_order(similarity.max(1), True)[: len(valid) - k]:
+            owner[sources[best]] = targets[similarity[best].argmax()]
+    tokens, totals, assignment = np.zeros((k, *x.shape[1:])), np.zeros(k), np.full(len(x), k)
+    for place, kept in enumerate(sorted(set(owner.values()))):
+        group = [i for i in valid if owner[i] == kept]
+        tokens[place] = np.average(x[group], 0, sizes[group])
+        totals[place], assignment[group] = sizes[group].sum(), place
+    return tokens, totals, assignment
+
+
 def attention(query, key, value, allowed, scale=None, d_out=None):
     """Dense attention on [..., seq, heads, dim]: the output, the weights and the gradients."""
     query, key, value = (np.asarray(x).astype(np.float64) for x in (query, key, value))

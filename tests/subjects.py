@@ -35,6 +35,15 @@ def _prune(x, weights, implementation):
     return jp.prune_tokens(x, scores, 3, implementation=implementation).tokens
 
 
+def _restore(x, indices, implementation):
+    return jp.restore_tokens(x, indices, 5, fill_value=2, implementation=implementation)
+
+
+def _merge(x, other, implementation):
+    metric, mask = other
+    return jp.merge_tokens(x, metric, 5, mask=mask, implementation=implementation).tokens
+
+
 def _attend(x, pattern, implementation):
     return jp.sparse_attention(
         x, x[:, :1], x[:, 1:], pattern, precision="highest", implementation=implementation
@@ -101,6 +110,18 @@ SUBJECTS = {
         (2, 3, 5),
         lambda rng: rng.random((BATCH, 3, 5)) < 0.7,
         ("token_scores",),
+    ),
+    "restore_tokens": Subject(
+        _restore,
+        (3, 4),
+        lambda rng: rng.random((BATCH, 6)).argsort()[:, :3].astype(np.int32),
+        ("take_rows",),
+    ),
+    "merge_tokens": Subject(
+        _merge,
+        (9, 4),
+        lambda rng: (normal(rng, (BATCH, 9, 3)), rng.random((BATCH, 9)) < 0.8),
+        ("top_k", *["take_rows"] * 4),
     ),
     "attention_by_pattern": Subject(_attend, (5, 2, 4), _draw_patterns, ("sparse_attention",)),
     "attention_by_query": Subject(

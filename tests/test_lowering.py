@@ -48,6 +48,7 @@ def test_vmap_adds_no_custom_call_and_no_loop(rng, name):
         ("rank_attention", "rank_attention_grad"),
         ("rebuild_padding", "take_rows"),
         ("prune_tokens", "take_rows"),
+        ("restore_tokens", "take_rows"),
     ],
 )
 def test_gradients_take_kernels(rng, name, backward):

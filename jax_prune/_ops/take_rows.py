@@ -55,7 +55,7 @@ def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) ->
     length = shape[call.batch_ndim]
     if dict(call.options)["distinct"] and math.prod(shape[call.batch_ndim + 1 :]) != 1:
         # Each row has at most one source, so the transpose is a row copy too.
-        places = _invert_op({"indices": indices}, batch_ndim=call.batch_ndim, length=length)
+        places = invert_indices_op({"indices": indices}, batch_ndim=call.batch_ndim, length=length)
         gradient = linear_rows(rows, places["places"], call, distinct=True)
     else:
         operands = {"rows": rows, "indices": indices}
@@ -68,19 +68,20 @@ def _scatter(rows: Array, indices: Array, length: int, fill: int) -> Any:
     return base.at[jnp.where(indices < 0, length, indices)]
 
 
-def _invert(*, indices: Array, length: int) -> Arrays:
+def invert_indices(indices: Array, length: int) -> Array:
+    """Where each of `0..length - 1` stands in `indices`, or `len(indices)` if it is absent."""
     places = jnp.arange(indices.shape[0], dtype=np.int32)
-    return {"places": _scatter(places, indices, length, indices.shape[0]).set(places, mode="drop")}
+    return _scatter(places, indices, length, indices.shape[0]).set(places, mode="drop")
 
 
 def _add_rows(*, rows: Array, indices: Array, length: int) -> Arrays:
     return {"x": _scatter(rows, indices, length, 0).add(rows, mode="drop")}
 
 
-_invert_op = define(
+invert_indices_op = define(
     "invert_indices",
     shapes=lambda *, indices, length: {"places": ShapeDtypeStruct((length,), np.int32)},
-    portable=_invert,
+    portable=lambda *, indices, length: {"places": invert_indices(indices, length)},
 )
 
 _add_rows_op = define(

@@ -1,0 +1,149 @@
+"""Merges similar tokens by bipartite soft matching (Bolya et al., "Token Merging", 2023)."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_prune import _arguments as args
+from jax_prune._core.batch import Arrays
+from jax_prune._core.operation import Implementation
+from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.match_tokens import assign_tokens_op, match_tokens_op
+from jax_prune._token_rows import read_tokens, take_tokens
+from jax_prune.selection import top_k
+
+
+class Merged(NamedTuple):
+    """The tokens, their sizes, which places are in use, and each input token's int32 place."""
+
+    tokens: Any
+    sizes: Array
+    mask: Array
+    assignment: Array
+
+
+def merge_tokens(
+    x: Any,
+    metric: ArrayLike,
+    k: int,
+    *,
+    sizes: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    keep_first: bool = True,
+    implementation: Implementation = None,
+) -> Merged:
+    """Merges the most similar tokens of each row until at most `k` are left.
+
+    Valid tokens go by turns to two sets. Each of the first finds its most similar in the second,
+    and those with the best matches join theirs. Of equals, the earlier token wins.
+
+    Args:
+      x: floats, or a pytree of them, whose shapes begin with `[..., seq]`.
+      metric: `[..., seq, dim]`, compared by cosine; the keys' mean over heads is usual.
+      k: a static int, above `seq / 2` and at most `seq`.
+      sizes: broadcasts to `[..., seq]`; the tokens' weights in a mean, 1 by default. Pass on those
+        of the merge before.
+      mask: broadcasts to `[..., seq]`; zero for padding.
+      keep_first: leave each row's first valid token as it is.
+      implementation: "native", "xla", or None for the faster.
+
+    Returns:
+      Tokens listed by position, and their summed sizes in float32 (float64 for a float64 `metric`).
+      Unused places come last; they hold zeros and False. Padding is assigned to `k`. Gradients
+      reach `x` and `sizes`.
+    """
+    metric = args.floats("metric", metric)
+    args.check_ndim("metric", metric, "..., seq, dim")
+    shape, length = metric.shape[:-1], metric.shape[-2]
+    k = args.static_int("k", k, 0, length)
+    if k != length and 2 * k <= length:
+        raise ValueError(f"k must be above half of the {length} tokens, got {k}; merge in steps")
+    x = read_tokens("x", x, shape, "metric's [..., seq]", args.floats)
+    mask = args.mask("mask", mask)
+    args.check_broadcasts("mask", mask, shape, "[..., seq]")
+    sizes = args.ordered("sizes", np.float32(1) if sizes is None else sizes)
+    args.check_broadcasts("sizes", sizes, shape, "[..., seq]")
+    if args.on_host(sizes) and (mask is None or args.on_host(mask)):
+        used = sizes if mask is None else np.where(mask, sizes, 0)
+        if (used < 0).any():
+            raise ValueError(f"sizes must not be negative, got {used[used < 0][0]}")
+    return _merge_tokens(x, metric, sizes, mask, k, bool(keep_first), implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _merge_tokens(
+    x: Any,
+    metric: Array,
+    sizes: Array,
+    mask: Array | None,
+    k: int,
+    keep_first: bool,
+    implementation: Implementation,
+) -> Merged:
+    axis, length = metric.ndim - 2, metric.shape[-2]
+    plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, implementation)
+
+    def split(x: Array) -> tuple[Array, Array]:
+        """The rows that stay and those that move. Padding is in neither."""
+        kept, moved = (take_tokens(x, plan[n], axis, implementation) for n in ("kept", "moved"))
+        return kept, moved
+
+    sizes = sizes.astype(sum_dtype(metric.dtype))
+    sizes = jnp.broadcast_to(jnp.where(sizes < 0, np.nan, sizes), metric.shape[:-1])
+    kept_sizes, moved_sizes = split(sizes)
+    places = args.with_ndim(jnp.arange(k, dtype=np.int32)[:, None], axis + 2)
+    joins = places == plan["moved_to"][..., None, :]
+    weights = jnp.where(joins, moved_sizes[..., None, :], 0)
+    tokens = jax.tree.map(lambda leaf: _means(*split(leaf), kept_sizes, weights, joins), x)
+    return Merged(tokens, kept_sizes + weights.sum(-1), plan["kept"] < length, plan["assignment"])
+
+
+def _plan(
+    metric: Array, mask: Array | None, k: int, keep_first: bool, implementation: Implementation
+) -> Arrays:
+    axis, length = metric.ndim - 2, metric.shape[-2]
+    valid = args.with_ndim(jnp.asarray(True) if mask is None else mask.astype(bool), axis + 1)
+    valid = jnp.broadcast_to(valid, (*valid.shape[:-1], length))
+    matches = match_tokens_op(
+        {"metric": metric, "mask": None if mask is None else valid}, batch_ndim=axis
+    )
+    sources = matches["sources"]
+    may_move = sources < length
+    if keep_first:
+        may_move &= sources != sources[..., :1]
+    best = top_k(matches["similarity"], length - k, where=may_move, implementation=implementation)
+    operands = {"chosen": best.indices, "sources": sources, "targets": matches["targets"]}
+    return assign_tokens_op(operands | {"mask": valid}, batch_ndim=axis)
+
+
+def _means(kept: Array, moved: Array, kept_sizes: Array, weights: Array, joins: Array) -> Array:
+    """`joins` and `weights` are `[..., kept, moved]`.
+
+    A matrix product adds in a fixed order, which a scatter on a GPU does not.
+    """
+    shape, dtype, wide = kept.shape, kept.dtype, sum_dtype(kept.dtype)
+    batch = joins.shape[:-2]
+    width = math.prod(shape[len(batch) + 1 :])
+    kept, moved = (x.reshape(*x.shape[: len(batch) + 1], width) for x in (kept, moved))
+    kept_sizes, weights = kept_sizes.astype(wide)[..., None], weights.astype(wide)
+
+    # Zero times inf would spoil all means, so such a token spoils only its own, through its weight.
+    is_finite = jnp.isfinite(moved)
+    spoils = joins & ~is_finite.all(-1)[..., None, :]
+    # TF32 holds every 16-bit float.
+    precision = lax.Precision.HIGH if dtype.itemsize == 2 else lax.Precision.HIGHEST
+    added = jnp.matmul(
+        jnp.where(spoils, np.nan, weights),
+        jnp.where(is_finite, moved, 0).astype(wide),
+        precision=precision,
+    )
+    is_mean = joins.any(-1, keepdims=True)
+    total = jnp.where(is_mean, kept_sizes + weights.sum(-1, keepdims=True), 1)
+    means = (kept_sizes * kept.astype(wide) + added) / total
+    return jnp.where(is_mean, means.astype(dtype), kept).reshape(shape)

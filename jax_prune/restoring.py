@@ -1,0 +1,101 @@
+"""Puts pruned tokens back in their places."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_prune import _arguments as args
+from jax_prune._core.operation import Implementation
+from jax_prune._ops.take_rows import invert_indices_op, through_key_data
+from jax_prune._token_rows import read_tokens, take_tokens
+
+
+def restore_tokens(
+    tokens: Any,
+    indices: ArrayLike,
+    length: int,
+    *,
+    axis: int = -1,
+    fill_value: ArrayLike = 0,
+    implementation: Implementation = None,
+) -> Any:
+    """The inverse of `prune_tokens`: each token goes to its index on an axis of `length`.
+
+    Args:
+      tokens: an array, or a pytree of arrays, whose shapes begin with that of `indices`.
+      indices: distinct along `axis`. One of `length` or more marks an unused place. On the device,
+        a negative or repeated index gives the invalid marker in all places along its axis.
+      length: a static int.
+      axis: the token axis of `indices`; -2 for indices per head.
+      fill_value: a scalar, for the places that no token goes to.
+      implementation: "native", "xla", or None for the faster.
+
+    Returns:
+      Arrays like `tokens`, with `length` on the token axis.
+    """
+    indices = args.integers("indices", indices)
+    axis = args.axis("axis", axis, indices.ndim)
+    length = args.static_int("length", length, 0)
+    _check_indices(indices, length, axis)
+    tokens = read_tokens("tokens", tokens, indices.shape, "the shape of indices")
+
+    fill = args.read("fill_value", fill_value)
+    if fill.ndim:
+        raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
+    # The row copy writes zeros by itself. Any other value costs a second pass.
+    is_zero = args.on_host(fill) and not any(fill.tobytes())
+    fills = [None if is_zero else _fill_for(leaf, fill) for leaf in jax.tree.leaves(tokens)]
+    return _restore_tokens(tokens, indices, fills, length, axis, implementation)
+
+
+def _check_indices(indices: args.Input, length: int, axis: int) -> None:
+    args.check_range("indices", indices, 0, args.INT32_MAX)
+    if args.on_host(indices) and not jax.export.is_symbolic_dim(length):
+        rising = np.sort(np.moveaxis(indices, axis, -1))
+        repeated = rising[..., 1:][(np.diff(rising) == 0) & (rising[..., 1:] < length)]
+        if repeated.size:
+            raise ValueError(f"indices must be distinct along axis {axis}, got {repeated[0]} twice")
+
+
+def _fill_for(leaf: args.Input, fill: args.Input) -> args.Input:
+    """`fill` in the dtype of `leaf`. It may be rounded only to a float."""
+    dtype = through_key_data(leaf)[0].dtype
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = fill.astype(dtype)
+    if args.on_host(fill) and not jnp.issubdtype(dtype, jnp.inexact) and converted != fill:
+        raise ValueError(f"fill_value must fit tokens of {dtype}, got {fill}")
+    return converted
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _restore_tokens(
+    tokens: Any,
+    indices: Array,
+    fills: list[Array | None],
+    length: int,
+    axis: int,
+    implementation: Implementation,
+) -> Any:
+    count = indices.shape[axis]
+    indices = jnp.moveaxis(args.to_int32(indices), axis, -1)
+    inverse = invert_indices_op({"indices": indices}, batch_ndim=indices.ndim - 1, length=length)
+    places = inverse["places"]
+    # A negative or repeated index fills no place of its own.
+    lost = (places < count).sum(-1, keepdims=True) != (indices < length).sum(-1, keepdims=True)
+    places = jnp.moveaxis(jnp.where(lost, -1, places), -1, axis)
+
+    def restore(leaf: Array, fill: Array | None) -> Array:
+        leaf, wrap = through_key_data(leaf)
+        rows = take_tokens(leaf, places, axis, implementation)
+        if fill is not None:
+            is_empty = jnp.expand_dims(places == count, range(places.ndim, rows.ndim))
+            rows = jnp.where(is_empty, fill, rows)
+        return wrap(rows)
+
+    leaves, structure = jax.tree.flatten(tokens)
+    return structure.unflatten(map(restore, leaves, fills))

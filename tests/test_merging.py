@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_prune as jp
+from tests import references
+from tests.support import FLOATS, assert_close, assert_same_bits, implementations, normal, wide
+
+every = implementations("take_rows")
+
+
+def check(x, metric, k, sizes=None, mask=None, keep_first=True, **options):
+    found = jp.merge_tokens(x, metric, k, sizes=sizes, mask=mask, keep_first=keep_first, **options)
+    sizes, mask = (np.broadcast_to(1 if a is None else a, metric.shape[:-1]) for a in (sizes, mask))
+    assert (found.tokens.dtype, found.assignment.dtype) == (x.dtype, np.int32)
+    for row in np.ndindex(metric.shape[:-2]):
+        tokens, totals, assignment = references.merged_tokens(
+            x[row], metric[row], k, sizes[row], mask[row], keep_first
+        )
+        np.testing.assert_array_equal(found.assignment[row], assignment)
+        np.testing.assert_array_equal(found.mask[row], totals > 0)
+        assert_close(found.sizes[row], totals)
+        assert_close(found.tokens[row], tokens, roundings=1 if x.itemsize == 2 else 4)
+    return found
+
+
+@every
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("keep_first", [True, False])
+def test_dtypes(rng, dtype, keep_first, implementation):
+    x, metric = normal(rng, (2, 197, 3, 5), dtype), normal(rng, (2, 197, 16), dtype)
+    check(x, metric, 138, keep_first=keep_first, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize(("length", "k"), [(1, 1), (2, 2), (3, 2), (4, 3), (59, 30), (60, 31)])
+def test_the_least_k(rng, length, k, implementation):
+    check(normal(rng, (length,)), normal(rng, (length, 4)), k, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("keep_first", [True, False])
+@pytest.mark.parametrize("k", [21, 30, 40])
+def test_sizes_and_nan_in_padding(rng, k, keep_first, implementation):
+    mask = rng.random((2, 3, 40)) < np.array([[0, 0.05, 0.5], [0.7, 0.9, 1]])[..., None]
+    x, metric = (np.where(mask[..., None], normal(rng, (2, 3, 40, d)), np.nan) for d in (6, 4))
+    sizes = np.where(mask, rng.uniform(0.5, 9, mask.shape), np.nan).astype(np.float32)
+    check(x, metric, k, sizes, mask, keep_first, implementation=implementation)
+
+    def mass(x, sizes):
+        merged = jp.merge_tokens(
+            x, metric, k, sizes=sizes, mask=mask, implementation=implementation
+        )
+        return (merged.tokens * merged.sizes[..., None]).sum()
+
+    # Merging keeps the sum of the tokens, each times its size.
+    d_x, d_sizes = jax.grad(mass, (0, 1))(x, sizes)
+    assert_close(d_x, np.nan_to_num(wide(sizes)[..., None] * np.ones(6)))
+    assert_close(d_sizes, np.nan_to_num(wide(x).sum(-1)), roundings=32)
+
+
+@every
+def test_sizes_and_mask_broadcast(rng, implementation):
+    x, metric = normal(rng, (3, 12, 2)), normal(rng, (3, 12, 4))
+    check(x, metric, 8, np.arange(1, 13), np.array([[1], [0], [2]]), implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("value", [0, 1])
+def test_ties_go_to_the_earlier_token(rng, value, implementation):
+    metric = np.full((9, 1), value, np.float32)
+    found = check(normal(rng, (9, 2)), metric, 7, implementation=implementation)
+    assert found.assignment.tolist() == [0, 1, 1, 2, 1, 3, 4, 5, 6]
+
+
+@every
+def test_tokens_that_stay_alone_are_copied_and_inf_spoils_one_mean(rng, implementation):
+    x, sizes = normal(rng, (6, 3)), rng.uniform(1, 9, 6)
+    x[2, 0] = np.inf
+    metric = np.eye(4)[[0, 1, 1, 2, 2, 3]]
+    found = jp.merge_tokens(x, metric, 4, sizes=sizes, implementation=implementation)
+    assert np.isfinite(found.tokens).all(1).tolist() == [True, False, True, True]
+    assert_same_bits(np.asarray(found.tokens)[[0, 3]], x[[0, 5]])
+
+
+@every
+def test_pytrees_and_no_gradient_for_the_metric(rng, implementation):
+    x, metric = normal(rng, (2, 11, 3)), normal(rng, (2, 11, 4))
+    merge = lambda x, metric: jp.merge_tokens(x, metric, 7, implementation=implementation).tokens
+    both = merge({"all": x, "first": x[..., 0]}, metric)
+    assert_same_bits(both["all"], merge(x, metric))
+    assert_close(both["first"], wide(both["all"][..., 0]))
+    assert not jax.grad(lambda metric: merge(x, metric).sum())(metric).any()
+
+
+@every
+def test_repeats_bit_for_bit(rng, implementation):
+    x, metric = normal(rng, (8, 301, 64)), normal(rng, (8, 301, 1))  # many tokens join the same
+    first, second = (jp.merge_tokens(x, metric, 151, implementation=implementation) for _ in "ab")
+    assert first.sizes.max() > 50
+    assert_same_bits(first.tokens, second.tokens)
+
+
+@every
+@pytest.mark.parametrize(("shape", "k"), [((0, 5, 2), 3), ((2, 0, 2), 0), ((2, 5, 0), 3)])
+def test_empty_sizes(shape, k, implementation):
+    x = np.ones(shape, np.float32)
+    found = check(x, x, k, implementation=implementation)
+    assert found.tokens.shape == (shape[0], k, shape[2])
+
+
+def test_a_negative_size_on_the_device_gives_nan():
+    found = jp.merge_tokens([1.0, 2.0, 3.0], np.ones((3, 1)), 2, sizes=jnp.array([1, 3, -1]))
+    np.testing.assert_array_equal([found.tokens, found.sizes], [[1, np.nan]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": 3}, ValueError, "above half of the 6 tokens"),
+        ({"k": 7}, ValueError, "k must lie"),
+        ({"k": 4.0}, TypeError, "k must be an int"),
+        ({"metric": np.ones(6)}, ValueError, "metric must have shape"),
+        ({"metric": np.ones((6, 2), int)}, TypeError, "metric must be float16"),
+        ({"x": np.ones((5, 3))}, ValueError, "x must begin with"),
+        ({"x": (np.ones(6), np.arange(6))}, TypeError, r"x\[1\] must be float16"),
+        ({"sizes": np.ones(5)}, ValueError, "sizes must broadcast"),
+        ({"sizes": -1}, ValueError, "sizes must not be negative"),
+        ({"mask": np.ones(6)}, TypeError, "mask must be boolean"),
+        ({"mask": np.ones(5, bool)}, ValueError, "mask must broadcast"),
+    ],
+)
+def test_bad_input(change, error, message):
+    arguments = {"x": np.ones((6, 3)), "metric": np.ones((6, 2)), "k": 4}
+    with pytest.raises(error, match=message):
+        jp.merge_tokens(**(arguments | change))
