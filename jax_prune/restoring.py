@@ -98,4 +98,4 @@ def _restore_tokens(
         return wrap(rows)
 
     leaves, structure = jax.tree.flatten(tokens)
-    return structure.unflatten(map(restore, leaves, fills))
+    return jax.tree.unflatten(structure, map(restore, leaves, fills))
