@@ -4,21 +4,17 @@ Needs flax, huggingface_hub, safetensors and tokenizers.
 """
 
 import argparse
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import common
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from jax import Array
 from jax.typing import DTypeLike
-from safetensors.flax import load_file
-from tokenizers import Tokenizer
 
 import jax_prune
 
@@ -128,25 +124,21 @@ class Model(NamedTuple):
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    help_text = f"a name on the Hugging Face Hub, or a folder with {', '.join(_FILES)}"
-    parser.add_argument("--model", default=DEFAULT_MODEL, help=help_text)
+    common.add_model_argument(parser, DEFAULT_MODEL, _FILES)
 
 
 def load(name_or_folder: str = DEFAULT_MODEL, dtype: DTypeLike = jnp.float32) -> Model:
-    folder = Path(name_or_folder)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(name_or_folder, allow_patterns=_FILES))
-    settings = json.loads((folder / "config.json").read_text())
+    folder = common.model_folder(name_or_folder, _FILES)
+    settings = common.read_json(folder / "config.json")
     config = Config(*(settings[field] for field in Config._fields))
 
     tokenizer = _load_tokenizer(folder / "tokenizer.json")
-    params = _rename(load_file(folder / "model.safetensors"), config)
-    return Model(Encoder(config), jax.tree.map(lambda x: x.astype(dtype), params), tokenizer)
+    return Model(Encoder(config), _rename(common.load_tensors(folder, dtype), config), tokenizer)
 
 
 def _load_tokenizer(path: Path) -> Any:
     """Sets its options in the file's format, since tokenizers 1.0 changed the methods for them."""
-    settings = json.loads(path.read_text(encoding="utf-8"))
+    settings = common.read_json(path)
     settings["truncation"] = {"max_length": _MAX_TOKENS, "strategy": "LongestFirst", "stride": 0}
     settings["padding"] = {
         "strategy": "BatchLongest",
@@ -156,8 +148,7 @@ def _load_tokenizer(path: Path) -> Any:
         "pad_id": settings["model"]["vocab"]["[PAD]"],
         "pad_type_id": 0,
     }
-    tokenizer = Tokenizer.from_str(json.dumps(settings))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return common.make_tokenizer(settings)
 
 
 def _rename(tensors: dict[str, Array], config: Config) -> Params:

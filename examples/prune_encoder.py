@@ -2,26 +2,12 @@
 
 import argparse
 import functools
-import statistics
-import time
-from collections.abc import Callable
 
+import common
 import jax
 import minilm
 import numpy as np
-from jax import Array
 from passages import PASSAGES
-
-
-def timed(call: Callable[[], tuple[Array, Array]]) -> tuple[np.ndarray, np.ndarray, float]:
-    """The call's two results, and its median time in milliseconds once it is compiled."""
-    embeddings, pooled = jax.device_get(call())
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        seconds.append(time.perf_counter() - start)
-    return embeddings, pooled, statistics.median(seconds) * 1000
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -47,8 +33,8 @@ def main() -> None:
 
     embed = jax.jit(model.encoder.apply, static_argnames="keep")
     call = functools.partial(embed, model.params, ids, mask)
-    full, real, full_ms = timed(call)
-    pruned, kept, pruned_ms = timed(functools.partial(call, keep=arguments.keep))
+    (full, real), full_ms = common.timed(call)
+    (pruned, kept), pruned_ms = common.timed(functools.partial(call, keep=arguments.keep))
 
     print("tokens  dropped  cosine  passage")
     dropped = real & ~kept
