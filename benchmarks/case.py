@@ -27,6 +27,7 @@ class Peer:
       prepare: does the untimed set-up, and returns the call to time.
       finish: an untimed step from the call's arrays to the layout of ours.
       same_ties: whether it breaks ties as we do, so that no digest is needed to compare.
+      same_result: false for a baseline that computes something else, and so is only timed.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Peer:
     prepare: Callable[[], Call]
     finish: Function | None = None
     same_ties: bool = False
+    same_result: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,6 +59,8 @@ def run(workload: Workload, options: Options) -> Row:
             row.others_us[peer.name] = None
             print(f"{workload.label}: {peer.name} failed: {summarise(error)}", file=sys.stderr)
             continue
+        if not peer.same_result:
+            continue
         gap = error_between(ours, theirs, None if peer.same_ties else case.digest, case.inputs)
         if not gap <= case.tolerance:
             row.errors.append(f"differs from {peer.name} by {gap:.2g} > {case.tolerance:.2g}")

@@ -62,9 +62,7 @@ class PruneTokens(Workload):
         return jax_prune.prune_tokens(x, scores, self.k, implementation=implementation)[:2]
 
     def in_jax(self, weights: Array, x: Array, mask: Array | None = None) -> tuple[Array, Array]:
-        _, best = lax.top_k(_scores(weights, mask).at[:, 0].set(jnp.inf), self.k)
-        indices = jnp.sort(best, axis=1)
-        return jnp.take_along_axis(x, indices[..., None], 1), indices
+        return prune_in_jax(x, _scores(weights, mask), self.k)
 
     def in_torch(self, weights: Any, x: Any, mask: Any = None) -> tuple[Any, Any]:
         if mask is not None:
@@ -73,6 +71,12 @@ class PruneTokens(Workload):
         scores[:, 0] = math.inf
         indices = scores.topk(self.k, 1, sorted=False).indices.sort(1).values
         return x.gather(1, indices[..., None].expand(-1, -1, x.shape[2])), indices
+
+
+def prune_in_jax(x: Array, scores: Array, k: int) -> tuple[Array, Array]:
+    _, best = lax.top_k(scores.at[:, 0].set(jnp.inf), k)
+    indices = jnp.sort(best, axis=1)
+    return jnp.take_along_axis(x, indices[..., None], 1), indices
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

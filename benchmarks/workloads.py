@@ -8,11 +8,16 @@ from jax.numpy import bfloat16, float16, float32
 from benchmarks import patterns
 from benchmarks.attention import BuildPattern, SparseAttention
 from benchmarks.case import Workload
+from benchmarks.merging import MergeTokens
 from benchmarks.packing import RebuildPadding
 from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, band, uniform
+from benchmarks.qk_scores import CacheScores, ScoresFromQK
 from benchmarks.ranking import RankAttention
+from benchmarks.restoring import RestoreTokens
 from benchmarks.selection import KthValue, Median, TopK, TopKMask
 from benchmarks.tokens import PruneTokens
+from benchmarks.vit import PrunedViT
+from examples.vit import TINY
 
 Scale = Literal["gpu", "cpu", "smoke"]
 
@@ -58,6 +63,30 @@ _GPU: dict[str, Sequence[Workload]] = {
         PruneTokens((8, 16, 577, 1024), 288, target_us=42),
         PruneTokens((2, 16, 4096, 2048), 1024, target_us=375),
         PruneTokens((1, 12, 128, 768), 64, float32, "full", target_us=7),
+    ],
+    "token_scores_from_qk": [
+        ScoresFromQK((256, 197, 12, 64), target_us=150),
+        ScoresFromQK((32, 512, 12, 64), target_us=80),
+        ScoresFromQK((2, 4096, 16, 128), target_us=520),
+        ScoresFromQK((256, 197, 12, 64), attends=True, target_ratio=4.5),
+        ScoresFromQK((32, 512, 12, 64), attends=True, target_ratio=6),
+        ScoresFromQK((2, 4096, 16, 128), attends=True, target_ratio=4.8),
+        CacheScores(1, 131072),
+        CacheScores(64, 131072),
+    ],
+    "restore_tokens": [
+        RestoreTokens((256, 197, 768), 138),
+        RestoreTokens((2, 4096, 2048), 1024),
+    ],
+    "merge_tokens": [
+        MergeTokens((256, 197, 768), 138),
+        MergeTokens((8, 577, 1024), 400),
+        MergeTokens((2, 4096, 320), 2560),
+    ],
+    "vit": [
+        PrunedViT(256, "the unpruned model", target_ratio=1.4),
+        PrunedViT(256, "pruning in plain JAX"),
+        PrunedViT(256, "pruning in plain JAX", "the class token"),
     ],
     "sparse_attention": [
         SparseAttention(WINDOW, _DOCUMENTS, target_us=120),
@@ -150,6 +179,13 @@ _CPU: dict[str, Sequence[Workload]] = {
         PruneTokens((2, 12, 512, 768), 256, float32, "full"),
         PruneTokens((16, 12, 197, 768), 138, float32),
     ],
+    "token_scores_from_qk": [
+        ScoresFromQK((4, 197, 12, 64), float32),
+        CacheScores(64, 4096, dtype=float32),
+    ],
+    "restore_tokens": [RestoreTokens((16, 197, 768), 138, float32)],
+    "merge_tokens": [MergeTokens((16, 197, 768), 138, float32)],
+    "vit": [PrunedViT(2, "the unpruned model", dtype=float32)],
     "sparse_attention": [
         SparseAttention(WINDOW, (1, 2048, 2, 64), float32, target_ratio=2),
         SparseAttention(WINDOW, (1, 2048, 2, 64), float32, backward=True, target_ratio=2),
@@ -184,6 +220,17 @@ _SMOKE: dict[str, Sequence[Workload]] = {
     "median": [Median((5, 300))],
     "top_k_mask": [TopKMask((5, 301), 40, bfloat16)],
     "prune_tokens": [PruneTokens((2, 3, 37, 8), 11, float32, "full")],
+    "token_scores_from_qk": [
+        ScoresFromQK((2, 37, 3, 16)),
+        ScoresFromQK((2, 37, 3, 16), float32, attends=True),
+        CacheScores(3, 301, 4, 2, 16),
+    ],
+    "restore_tokens": [RestoreTokens((2, 37, 8), 11)],
+    "merge_tokens": [MergeTokens((2, 37, 8), 21)],
+    "vit": [
+        PrunedViT(2, "the unpruned model", config=TINY, dtype=float32),
+        PrunedViT(2, "pruning in plain JAX", config=TINY, dtype=float32),
+    ],
     "sparse_attention": [SparseAttention(uniform(0.1), (2, 128, 2, 16), float32, backward=True)],
     "rebuild_padding": [RebuildPadding(16, 24, speculative=True)],
     "rank_attention": [RankAttention(50, 8, 4, 3, backward=True)],
@@ -191,5 +238,5 @@ _SMOKE: dict[str, Sequence[Workload]] = {
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-EXTRAS = ["distributions", "other_patterns", "long_windows", "random_shapes"]
+EXTRAS = ["distributions", "other_patterns", "long_windows", "vit", "random_shapes"]
 OPERATORS = [name for name in _GPU if name not in EXTRAS]
