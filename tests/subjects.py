@@ -35,6 +35,11 @@ def _prune(x, weights, implementation):
     return jp.prune_tokens(x, scores, 3, implementation=implementation).tokens
 
 
+def _score(x, key_mask, implementation):
+    options = {"key_mask": key_mask, "is_causal": True, "precision": "highest"}
+    return jp.token_scores_from_qk(x, x[:, :1], implementation=implementation, **options)
+
+
 def _restore(x, indices, implementation):
     return jp.restore_tokens(x, indices, 5, fill_value=2, implementation=implementation)
 
@@ -110,6 +115,9 @@ SUBJECTS = {
         (2, 3, 5),
         lambda rng: rng.random((BATCH, 3, 5)) < 0.7,
         ("token_scores",),
+    ),
+    "token_scores_from_qk": Subject(
+        _score, (5, 2, 4), lambda rng: rng.random((BATCH, 5)) < 0.8, ("token_scores_from_qk",)
     ),
     "restore_tokens": Subject(
         _restore,
