@@ -15,7 +15,8 @@ from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
 from jax_prune._ops.match_tokens import assign_tokens_op, match_tokens_op
-from jax_prune._token_rows import read_tokens, take_tokens
+from jax_prune._pruning import take_tokens
+from jax_prune._token_trees import read_tokens
 from jax_prune.selection import top_k
 
 

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import invert_indices_op, through_key_data
-from jax_prune._token_rows import read_tokens, take_tokens
+from jax_prune._pruning import take_tokens
+from jax_prune._token_trees import read_tokens
 
 
 def restore_tokens(

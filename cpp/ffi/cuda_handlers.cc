@@ -3,6 +3,7 @@
 #include "cuda/attention/sparse_attention.h"
 #include "cuda/rank/rank_attention.h"
 #include "cuda/rows/rows.h"
+#include "cuda/scores/qk_scores.h"
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/attention.h"
@@ -47,6 +48,19 @@ void take_rows(const Call& call, cudaStream_t stream) {
   cuda::take_rows(copy, call.tensor("indices", Element::int32(), {copy.rows.size[0]}), stream);
 }
 
+void prune_tokens(const Call& call, cudaStream_t stream) {
+  const cuda::RowCopy copy = read_row_copy(call);
+  const int64_t length = copy.x.size[0], k = copy.rows.size[0];
+  cuda::Pruning p{call.option<bool>("keep_first"), call.option<bool>("keep_order")};
+  p.scores = call.tensor("scores", {DType::kF32, 4}, {length});
+  p.mask = call.optional("mask", Element::boolean(), {Size::or_one(length)});
+  p.keep = call.optional("keep", Element::boolean(), {Size::or_one(length)});
+  p.num_keep = call.optional("num_keep", Element::int32(), {});
+  p.indices = call.tensor("indices", Element::int32(), {k});
+  p.in_use = call.tensor("in_use", Element::boolean(), {k});
+  cuda::prune_tokens(copy, p, stream);
+}
+
 void rebuild_padding(const Call& call, cudaStream_t stream) {
   const cuda::RowCopy copy = read_row_copy(call);
   cuda::ServingStep step{call.option<bool>("speculative")};
@@ -72,6 +86,13 @@ void token_scores(const Call& call, cudaStream_t stream) {
   p.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
   p.scratch = call.scratch();
   cuda::token_scores(p, stream);
+}
+
+void token_scores_from_qk(const Call& call, cudaStream_t stream) {
+  cuda::QkScores p{read_dense_attention(call), Divisor(call.option<int64_t>("repeats"))};
+  p.full_precision = call.option<std::string_view>("precision") == "HIGHEST";
+  p.scores = call.tensor("scores", Element::sum_of(p.attention.query), {p.attention.key.size[0]});
+  cuda::qk_scores(p, stream);
 }
 
 void sparse_attention(const Call& call, cudaStream_t stream) {

@@ -6,15 +6,11 @@
 #include <algorithm>
 
 #include "common/attention.h"
+#include "cuda/common/tile_width.h"
 
 namespace jax_prune::cuda {
 
 inline int64_t head_size(const Attention& a) { return std::max(a.query.size[1], a.value.size[1]); }
-
-constexpr int kMaxTileRowBytes = 512;
-
-// Heads are padded to the next width that has tile kernels.
-constexpr int tile_width(int64_t dim) { return 1 << std::max(ceil_log2(dim), 5); }
 
 // A pass over the rows of a pattern, or over its columns. Each window goes to the tile kernel or
 // to the row kernel, and each group of examples adds to one result.
@@ -36,11 +32,7 @@ struct Pass {
 
   HOST_DEVICE bool takes_tiles(const Pattern& pattern, int64_t group, uint32_t window) const {
     if (!has_rows || !has_tiles) return has_tiles;
-    // Only the tile kernel spreads a hub over many blocks.
-    const int64_t first = groups.first(group);
-    const uint32_t mean = pattern.tiles_of(first, by_windows.value() - 1).end / by_windows;
-    const bool has_hub = pattern.tiles_of(first, window).size() / 8 > mean + 2;
-    return pattern.takes_tiles(groups, group, window, has_hub ? 0 : tile_cost);
+    return pattern.takes_tiles(groups, group, window, tile_cost);
   }
 };
 

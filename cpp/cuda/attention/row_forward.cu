@@ -58,7 +58,7 @@ __device__ RunningSoftmax<Sum<T>> softmax_of(const QueryRow<T>& row) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kRowThreads, sizeof(T) < 8 ? 2 : 1)
+__global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     attend_rows(const __grid_constant__ Attention a,
                 const __grid_constant__ AttentionResults results,
                 const __grid_constant__ RowGrid grid) {
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kRowThreads)
 
 void attend_by_rows(const Attention& a, const AttentionResults& results, const Pass& pass,
                     cudaStream_t stream) {
-  const RowGrid rows(a, pass, a.query.size[0]);
+  const RowGrid rows(a, pass, a.query.size[0], a.key.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(attend_rows<decltype(element)>, rows.grid(), stream, a, results, rows);
   });

@@ -15,20 +15,29 @@ using TileSums = Vector<float, kWidth / 2>;
 __device__ constexpr int half_of(int i) { return i / 2 % 2; }
 
 __device__ inline int row_of_half(int half) {
-  return threadIdx.x / kWarpSize * 16 + half * 8 + lane() / 4;
+  return tile_thread() / kWarpSize * 16 + half * 8 + lane() / 4;
 }
 
 __device__ inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
+// An order for values of the columns, in which one load gives a thread its four of a block of 16.
+__device__ inline uint32_t grouped_place(uint32_t column) {
+  return column / 16 * 16 + column / 2 % 4 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
+// Which of these four belongs to sum `i`.
+__device__ constexpr int grouped_item(int i) { return i / 4 % 2 * 2 + i % 2; }
+
 // Combines a value over the four lanes that share a row.
-template <class Combine>
-__device__ float reduce_row(float x, Combine combine) {
+template <class S, class Combine>
+__device__ S reduce_row(S x, Combine combine) {
   x = combine(x, __shfl_xor_sync(kAllLanes, x, 1));
   return combine(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-__device__ inline float sum_row(float x) {
-  return reduce_row(x, [](float a, float b) { return a + b; });
+template <class S>
+__device__ S sum_row(S x) {
+  return reduce_row(x, [](S a, S b) { return a + b; });
 }
 
 template <class T>
@@ -119,7 +128,7 @@ __device__ void start_product(TileSums<kTileRows>& sums, SharedTile<T, kWidth> a
         return load_matrices(tile.at(lane() % 16, byte + lane() / 16 * 16) +
                              first_row * Tile::kPitch);
       };
-      const auto left = load(a, threadIdx.x / kWarpSize * 16);
+      const auto left = load(a, tile_thread() / kWarpSize * 16);
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 16) {
         const auto right = load(b, row);

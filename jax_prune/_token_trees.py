@@ -1,17 +1,13 @@
-"""Reads pytrees of tokens, and copies their rows."""
+"""Reads pytrees of tokens."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_prune import _arguments as args
 from jax_prune._core.batch import Shape
-from jax_prune._core.operation import Implementation
-from jax_prune._ops.take_rows import take_rows_op, through_key_data
 
 
 def read_tokens(
@@ -36,17 +32,3 @@ def read_tokens(
 def _is_list_of_numbers(node: Any) -> bool:
     """Such a list is an array as people type it, not a pytree of scalars."""
     return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
-
-
-def take_tokens(x: Array, indices: Array, axis: int, implementation: Implementation) -> Array:
-    """The rows of `x` at distinct `indices`, whose token axis is `axis`."""
-    x, wrap = through_key_data(x)
-    last = indices.ndim - 1
-    results = take_rows_op(
-        {"x": jnp.moveaxis(x, axis, last), "indices": jnp.moveaxis(indices, axis, last)},
-        batch_ndim=last,
-        inner_ndim=last - axis,
-        implementation=implementation,
-        distinct=True,
-    )
-    return wrap(jnp.moveaxis(results["rows"], last, axis))

@@ -1,0 +1,20 @@
+#include "cuda/common/launch.cuh"
+#include "cuda/scores/qk_scores.h"
+
+namespace jax_prune::cuda {
+
+int64_t qk_scores_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int itemsize) {
+  return round_up(std::max(one_pass_scratch_bytes(examples, queries, keys),
+                           two_passes_scratch_bytes(examples, queries, keys, itemsize)),
+                  32);
+}
+
+void qk_scores(const QkScores& p, cudaStream_t stream) {
+  const Attention& a = p.attention;
+  if (a.examples == 0 || a.query.size[0] == 0 || a.key.size[0] == 0) return clear(p.scores, stream);
+  require(a.query.size[1] % 8 == 0, "head sizes must be padded to multiples of 8");
+  require(a.query.stride[0] * a.query.itemsize <= UINT32_MAX, "a token has too many heads");
+  suits_one_pass(p) ? score_in_one_pass(p, stream) : score_in_two_passes(p, stream);
+}
+
+}  // namespace jax_prune::cuda
