@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,6 +13,7 @@ from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import through_key_data
 from jax_prune._ops.token_scores import token_scores_op
 from jax_prune._pruning import prune, take_tokens
+from jax_prune._token_trees import read_tokens
 
 
 class Pruned(NamedTuple):
@@ -117,25 +117,10 @@ def prune_tokens(
         num_keep = args.integers("num_keep", num_keep)
         rows = scores.shape[:axis] + scores.shape[axis + 1 :]
         args.check_broadcasts("num_keep", num_keep, rows, "the shape of scores without axis")
-
-    def read_leaf(path: Any, leaf: Any) -> args.Input:
-        name = "x" + jax.tree_util.keystr(path)
-        leaf = args.array(name, leaf)
-        if leaf.shape[: scores.ndim] != scores.shape:
-            raise ValueError(
-                f"{name} must begin with the shape of scores {scores.shape}, got {leaf.shape}"
-            )
-        return leaf
-
-    x = jax.tree.map_with_path(read_leaf, x, is_leaf=_is_list_of_numbers)
+    x = read_tokens("x", x, scores.shape, "the shape of scores")
     return _prune_tokens(
         x, scores, mask, keep, num_keep, k, axis, bool(keep_first), bool(keep_order), implementation
     )
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    """Such a list is an array as people type it, not a pytree of scalars."""
-    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
