@@ -32,7 +32,9 @@ def take_tokens(x: Array, indices: Array, axis: int, implementation: Implementat
     return jnp.moveaxis(results["rows"], last, axis)
 
 
-def prune(operands: Arrays, axis: int, implementation: Implementation, **options: Any) -> Arrays:
+def prune(
+    operands: dict[str, Any], axis: int, implementation: Implementation, **options: Any
+) -> Arrays:
     """The `rows`, `indices` and `in_use` for `x`, `scores`, `mask`, `keep` and `num_keep`.
 
     The masks have as many axes as the scores, and `num_keep` one fewer.
@@ -43,7 +45,7 @@ def prune(operands: Arrays, axis: int, implementation: Implementation, **options
         sizes[0] <= _MAX_LENGTH and (options["keep_order"] or k <= _MAX_RANKED)
     )
     if implementation == "xla" or scores.dtype != np.float32 or not fits_a_block:
-        return _in_steps(**operands, axis=axis, implementation=implementation, **options)
+        return _in_steps(axis=axis, implementation=implementation, **options, **operands)
     last = scores.ndim - 1
     results = _prune_tokens_op(
         {n: x if n == "num_keep" else jnp.moveaxis(x, axis, last) for n, x in operands.items()},

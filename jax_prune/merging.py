@@ -92,7 +92,9 @@ def _merge_tokens(
 
     def split(x: Array) -> tuple[Array, Array]:
         """The rows that stay and those that move. Padding is in neither."""
-        kept, moved = (take_tokens(x, plan[n], axis, implementation) for n in ("kept", "moved"))
+        # XLA fuses its own gathers into the sums, which it cannot do with our row copy.
+        how = implementation or "xla"
+        kept, moved = (take_tokens(x, plan[n], axis, how) for n in ("kept", "moved"))
         return kept, moved
 
     sizes = sizes.astype(sum_dtype(metric.dtype))

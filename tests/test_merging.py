@@ -96,7 +96,7 @@ def test_pytrees_and_no_gradient_for_the_metric(rng, implementation):
 
 @every
 def test_repeats_bit_for_bit(rng, implementation):
-    x, metric = normal(rng, (8, 301, 64)), normal(rng, (8, 301, 1))  # many tokens join the same
+    x, metric = normal(rng, (8, 301, 64)), np.sign(normal(rng, (8, 301, 1)))  # many join the same
     first, second = (jp.merge_tokens(x, metric, 151, implementation=implementation) for _ in "ab")
     assert first.sizes.max() > 50
     assert_same_bits(first.tokens, second.tokens)

@@ -35,11 +35,16 @@ def _match(*, metric: Array, mask: Array | None = None) -> Arrays:
     if mask is not None:  # valid tokens alternate, so that padding does not change the two sets
         positions = invert_indices(_ranks(mask, length), length)
         metric = _look_up(metric, positions, 0)
-    metric = metric.astype(sum_dtype(metric.dtype))
-    norm = jnp.linalg.norm(metric, axis=1, keepdims=True)
-    unit = metric / jnp.where(norm == 0, 1, norm)
+    wide = sum_dtype(metric.dtype)
+    norm = jnp.linalg.norm(metric.astype(wide), axis=1)
+    norm = jnp.where(norm == 0, 1, norm)
     sources, targets = positions[::2], positions[1::2]
-    similarity = jnp.matmul(unit[::2], unit[1::2].T, precision=lax.Precision.HIGHEST)
+    # Dividing afterwards leaves 16-bit floats to the tensor cores, which multiply them exactly.
+    precision = None if metric.dtype.itemsize == 2 else lax.Precision.HIGHEST
+    products = jnp.matmul(
+        metric[::2], metric[1::2].T, precision=precision, preferred_element_type=wide
+    )
+    similarity = products / norm[::2, None] / norm[None, 1::2]
     similarity = jnp.where(targets[None] < length, similarity, -np.inf)
     best = similarity.argmax(1) if length > 1 else jnp.zeros_like(sources)
     return {

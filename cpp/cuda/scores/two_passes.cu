@@ -1,5 +1,6 @@
 // Token scores from queries and keys, in two passes over the logits. In the first a block owns
 // queries and finds their normalisers. In the second it owns keys and adds up their weights.
+// For a few queries, the first pass stores its products, so that the keys are read only once.
 #include <algorithm>
 
 #include "cuda/common/partial_sums.cuh"
@@ -16,6 +17,9 @@ constexpr int kCells = kTileRows / 2, kBlockCells = 8;  // of a thread, in a til
 // Where a pass has fewer blocks than this, several share a row of tiles. Constants, so that sums
 // are the same on every card.
 constexpr int kWantedBlocks = 396, kMinSplitTiles = 8;
+
+// The rows of one warp.
+constexpr int kMaxStoredQueries = 16;
 
 // Up to here, the logarithm of a row's total joins its reference with no loss worth a second
 // number.
@@ -61,7 +65,8 @@ struct Pass {
 // The passes, and where their results lie in an example's scratch space, in sums.
 struct Plan {
   Pass queries, keys;
-  int64_t padded_queries;
+  int64_t padded_queries, padded_keys;
+  uint32_t stored_queries;
   // A query's weight is exp2(logit - reference) * factor. The reference is infinite if it has none.
   int64_t factors, totals, size;
 
@@ -69,13 +74,22 @@ struct Plan {
       : queries(examples, query_count, key_count),
         keys(examples, key_count, query_count),
         padded_queries(round_up(query_count, kOwnRows)),
+        padded_keys(round_up(key_count, kTileRows)),
+        stored_queries(query_count <= kMaxStoredQueries ? query_count : 0),
         factors(padded_queries),
         totals(2 * padded_queries),
         size(totals + (queries.splits.value() > 1) * 2 * queries.splits.value() * padded_queries) {}
 
-  // The parts of the scores follow the space of all examples.
+  // The stored products, or else the parts of the scores, follow the space of all examples.
   int64_t part_size(int64_t key_count) const {
-    return (keys.splits.value() > 1) * keys.splits.value() * key_count;
+    return stored_queries ? stored_queries * padded_keys
+                          : (keys.splits.value() > 1) * keys.splits.value() * key_count;
+  }
+
+  template <class S>
+  __device__ S* products_of(const QkScores& p, int64_t example, uint32_t query) const {
+    return references<S>(p, p.attention.examples) +
+           (example * stored_queries + query) * padded_keys;
   }
 
   template <class S>
@@ -161,6 +175,15 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
 
   const auto use = [&](const Columns& columns, int upper, const auto& products) {
     if (!is_active[upper]) return;
+    if (plan.stored_queries) {
+#pragma unroll
+      for (int i = 0; i < kCells; i += 2) {
+        const uint32_t query = row_of(upper, half_of(i));
+        if (query >= plan.stored_queries) continue;
+        Vector<S, 2>{products[i], products[i + 1]}.store(plan.products_of<S>(p, example, query) +
+                                                         columns.first + column_of(i));
+      }
+    }
     if (__all_sync(kAllLanes, columns.are_all_seen) && add_plain(totals[upper], products)) return;
 #pragma unroll
     for (int start = 0; start < kCells; start += kBlockCells) {
@@ -301,6 +324,27 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
   (splits == 1 ? p.scores.example<S>(example) : parts)[key] = masks.has_key(key) ? own : 0;
 }
 
+// A thread for each key.
+template <class S>
+__global__ void add_stored_votes(const __grid_constant__ QkScores p,
+                                 const __grid_constant__ Plan plan, Divisor blocks, S scale) {
+  const uint32_t example = blockIdx.x / blocks,
+                 key = blockIdx.x % blocks * blockDim.x + threadIdx.x;
+  const Attention& a = p.attention;
+  if (key >= a.key.size[0]) return;
+  const Masks masks(a, example);
+  const S* references = plan.references<S>(p, example);
+  S score = 0;
+#pragma unroll 4
+  for (uint32_t query = 0; query < plan.stored_queries; ++query) {
+    const S reference = references[grouped_place(query)];
+    const S weight = any_weight(plan.products_of<S>(p, example, query)[key], scale, reference) *
+                     references[plan.factors + grouped_place(query)];
+    score += (reference != INFINITY) & masks.reaches(query / p.repeats, key) ? weight : 0;
+  }
+  p.scores.example<S>(example)[key] = masks.has_key(key) ? score : 0;
+}
+
 template <class Products>
 void run(const QkScores& p, const Plan& plan, cudaStream_t stream) {
   using S = Sum<typename Products::Element>;
@@ -311,6 +355,12 @@ void run(const QkScores& p, const Plan& plan, cudaStream_t stream) {
   if (plan.queries.splits.value() > 1) {
     const int64_t blocks = a.examples * plan.padded_queries * kWarpSize / kTileThreads;
     launch(merge_normalisers<S>, {blocks, kTileThreads}, stream, p, plan);
+  }
+  if (plan.stored_queries) {
+    constexpr int kThreads = 256;
+    const Divisor blocks(ceil_div(a.key.size[0], kThreads));
+    return launch(add_stored_votes<S>, {a.examples * blocks.value(), kThreads}, stream, p, plan,
+                  blocks, scale);
   }
   grid.blocks = plan.keys.blocks(a.examples);
   launch(add_votes<Products>, grid, stream, p, plan, scale);
