@@ -8,6 +8,7 @@ import pytest
 from jax_prune._core import native
 
 FLOATS = [np.float16, jnp.bfloat16, np.float32, np.float64]
+TF32_EPS = 2.0**-10
 
 
 def available(operations, platform=None):

@@ -8,9 +8,8 @@ import pytest
 import jax_prune as jp
 from jax_prune._ops import plan_tiles
 from tests import references
-from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
+from tests.support import FLOATS, TF32_EPS, assert_close, assert_same_bits, normal, wide
 
-TF32_EPS = 2.0**-10
 # On a GPU, full float32 takes the row kernels, and the default precision the tensor cores.
 WAYS = {
     "xla": {"implementation": "xla", "precision": "highest"},

@@ -5,8 +5,15 @@ import pytest
 
 import jax_prune as jp
 from tests import references
-from tests.support import FLOATS, assert_close, assert_same_bits, implementations, normal, wide
-from tests.test_attention import TF32_EPS
+from tests.support import (
+    FLOATS,
+    TF32_EPS,
+    assert_close,
+    assert_same_bits,
+    implementations,
+    normal,
+    wide,
+)
 
 every = implementations("token_scores_from_qk")
 both_precisions = pytest.mark.parametrize("precision", ["default", "highest"])

@@ -5,10 +5,9 @@ import pytest
 
 import jax_prune as jp
 from tests import references
-from tests.support import FLOATS, assert_close, implementations, normal
+from tests.support import FLOATS, TF32_EPS, assert_close, implementations, normal
 
 every = implementations("rank_attention")
-TF32_EPS = 2.0**-10
 
 
 def draw(rng, items, features, outputs, max_rank, batch=(), dtype=np.float32):
