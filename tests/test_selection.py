@@ -96,6 +96,39 @@ def test_every_k(rng, length, k, dtype, implementation):
 
 
 @every
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize(
+    ("rows", "length", "k"),
+    [(11, n, k) for n, k in [(1, 1), (128, 8), (128, 9), (129, 2), (4096, 2), (4097, 1), (65, 32)]]
+    + [(11, n, k) for n, k in [(1000, 100), (2048, 3), (2049, 128), (8192, 64), (8193, 64)]]
+    + [(700, 777, 12), (700, 120, 100)],
+)
+def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementation):
+    x = np.resize(hard_rows(rng, length, dtype), (rows, length))
+    where = rng.random(x.shape) < np.linspace(0, 1, rows)[:, None] ** 4
+    check_top_k(x, k, implementation=implementation)
+    check_top_k(x.T, k, 0, largest=False, where=where.T, implementation=implementation)
+    check_kthvalue(x, k, where=where, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize(("length", "threads"), [(1024, 256), (8192, 512)])
+def test_the_best_elements_may_all_fall_to_a_few_threads(length, threads, implementation):
+    """The kernel that holds a row deals it out with these shifts."""
+    item, place = np.divmod(np.arange(length), threads)
+    x = ((place - (item * 0x9E3779B9 % 2**32 >> 23)) % threads).astype(np.float32)
+    check_top_k(x, 100, largest=False, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("length", [0, 9, 300])
+def test_batch_axes_that_broadcast_in_turn(rng, length, implementation):
+    x, where = normal(rng, (2, 3, 2, 3, length)), rng.random((2, 1, 2, 1, length)) < 0.7
+    check_top_k(x, min(length, 2), where=where, implementation=implementation)
+    check_kthvalue(x, jnp.ones((3, 1, 3), np.int32), where=where, implementation=implementation)
+
+
+@every
 @pytest.mark.parametrize("order", ["value", "index"])
 @pytest.mark.parametrize(
     ("shape", "k", "dtype"),

@@ -5,7 +5,7 @@
 
 namespace jax_prune {
 
-enum class Goal {
+enum class Goal : uint8_t {
   kRank,         // the element of one rank
   kRankAndNext,  // and the one after it; a NaN in the row spoils both
   kTopByValue,   // the first k, best first
@@ -20,42 +20,50 @@ struct Wanted {
 };
 
 // Elements are ordered by value and then by index, so no two are equal.
-struct Selection {
+struct SelectionOptions {
   int64_t rows;
   int32_t length;
   int32_t k;  // 0 if `ranks` holds one for each row
   Goal goal;
+  DType dtype;
   bool largest;
   float sample_margin;  // in standard deviations
   uint64_t filler;      // the bits of the value in a place that no element fills
-  Tensor x, values, indices;
-  Tensor where, ranks;  // optional
   Scratch scratch;
 
   HOST_DEVICE bool is_top_k() const { return goal >= Goal::kTopByValue; }
 
   HOST_DEVICE bool is_spoilt_by_nan() const {
-    return goal == Goal::kRankAndNext && x.dtype >= DType::kF16;
+    return goal == Goal::kRankAndNext && dtype >= DType::kF16;
   }
 
-  HOST_DEVICE uint32_t width() const { return static_cast<uint32_t>(values.size[0]); }
+  // Of a row's results.
+  HOST_DEVICE uint32_t width() const { return is_top_k() ? k : 1 + (goal == Goal::kRankAndNext); }
+};
+
+template <class View>
+struct SelectionOn : SelectionOptions {
+  View x, values, indices;
+  View where, ranks;  // optional
 
   HOST_DEVICE Wanted wanted(int64_t row) const {
-    const int32_t rank = ranks ? *ranks.example<int32_t>(row) : k;
+    const int32_t rank = ranks ? *ranks.template example<int32_t>(row) : k;
     const uint32_t pivot = rank < 1 ? length : rank - 1;  // no row reaches rank `length`
     return {is_top_k() ? 0 : pivot, pivot, pivot + (goal == Goal::kRankAndNext)};
   }
 };
 
+using Selection = SelectionOn<Tensor>;
+
 // The results of one row.
-template <class Bits>
+template <class Bits, class View = Tensor>
 class Results {
  public:
-  HOST_DEVICE Results(const Selection& selection, int64_t row)
+  HOST_DEVICE Results(const SelectionOn<View>& selection, int64_t row)
       : selection_(selection),
-        x_(selection.x.example<Bits>(row)),
-        values_(selection.values.example<Bits>(row)),
-        indices_(selection.indices.example<int32_t>(row)) {}
+        x_(selection.x.template example<Bits>(row)),
+        values_(selection.values.template example<Bits>(row)),
+        indices_(selection.indices.template example<int32_t>(row)) {}
 
   // Reads the value again, because a key does not keep the sign of zero or a NaN's payload.
   HOST_DEVICE void put(uint32_t place, uint32_t index) const {
@@ -72,7 +80,7 @@ class Results {
     indices_[place * selection_.indices.stride[0]] = index;
   }
 
-  const Selection& selection_;
+  const SelectionOn<View>& selection_;
   const Bits* x_;
   Bits* values_;
   int32_t* indices_;

@@ -6,7 +6,7 @@
 
 namespace jax_prune {
 
-inline Selection read_selection(const Call& call, Goal goal, int64_t width) {
+inline Selection read_selection(const Call& call, Goal goal) {
   Selection selection{};
   selection.x = call.tensor("x", Element::any(), {Size()});
   const int64_t length = selection.x.size[0], k = call.option<int64_t>("k");
@@ -17,11 +17,12 @@ inline Selection read_selection(const Call& call, Goal goal, int64_t width) {
   selection.length = length;
   selection.k = k;
   selection.goal = goal;
+  selection.dtype = selection.x.dtype;
   selection.largest = call.option<bool>("largest");
   selection.sample_margin = call.option<double>("sample_margin");
   selection.filler = call.option<int64_t>("filler");
-  selection.values = call.tensor("values", Element::of(selection.x), {width});
-  selection.indices = call.tensor("indices", Element::int32(), {width});
+  selection.values = call.tensor("values", Element::of(selection.x), {selection.width()});
+  selection.indices = call.tensor("indices", Element::int32(), {selection.width()});
   selection.where = call.optional("where", Element::boolean(), {Size::or_one(length)});
   selection.scratch = call.scratch();
   return selection;
@@ -29,8 +30,7 @@ inline Selection read_selection(const Call& call, Goal goal, int64_t width) {
 
 inline Selection read_kthvalue(const Call& call) {
   const bool with_next = call.option<bool>("with_next");
-  Selection selection =
-      read_selection(call, with_next ? Goal::kRankAndNext : Goal::kRank, 1 + with_next);
+  Selection selection = read_selection(call, with_next ? Goal::kRankAndNext : Goal::kRank);
   selection.ranks = call.optional("ranks", Element::int32(), {});
   require(!selection.ranks || selection.k == 0, "k must be 0 if ranks are given");
   return selection;
@@ -38,7 +38,7 @@ inline Selection read_kthvalue(const Call& call) {
 
 inline Selection read_top_k(const Call& call) {
   const Goal goal = call.option<bool>("by_index") ? Goal::kTopByIndex : Goal::kTopByValue;
-  return read_selection(call, goal, call.option<int64_t>("k"));
+  return read_selection(call, goal);
 }
 
 }  // namespace jax_prune

@@ -1,7 +1,7 @@
 // Chooses tokens and copies them in one launch. Each block repeats the choice for its example.
+#include "cuda/common/scan.cuh"
 #include "cuda/rows/copy.cuh"
 #include "cuda/select/radix_search.cuh"
-#include "cuda/select/scan.cuh"
 #include "cuda/select/sort.cuh"
 
 namespace jax_prune::cuda {

@@ -1,7 +1,7 @@
 // One rank of a few long rows of bytes. One histogram tells all keys apart, so two kernels suffice:
 // the first counts each chunk's keys, and the second finds the key, its chunk and its place there.
+#include "cuda/common/scan.cuh"
 #include "cuda/select/plan.h"
-#include "cuda/select/scan.cuh"
 #include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {

@@ -2,8 +2,8 @@
 // for each element and a count for each chunk, and a second turns the bits into results.
 #include <algorithm>
 
+#include "cuda/common/scan.cuh"
 #include "cuda/select/plan.h"
-#include "cuda/select/scan.cuh"
 #include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {

@@ -1,6 +1,7 @@
 // Selection works on entries: an element as an order-preserving key, with its index to break ties.
 #pragma once
 
+#include "cuda/common/launch.cuh"
 #include "cuda/common/numbers.cuh"
 
 namespace jax_prune::cuda {
@@ -32,6 +33,13 @@ struct alignas(2 * sizeof(Key)) Entry {
 template <class Key>
 __device__ Entry<Key> lesser(Entry<Key> a, Entry<Key> b) {
   return b < a ? b : a;
+}
+
+__device__ inline uint32_t least_in_warp(uint32_t key) { return __reduce_min_sync(kAllLanes, key); }
+
+__device__ inline uint64_t least_in_warp(uint64_t key) {
+  const uint32_t high = least_in_warp(static_cast<uint32_t>(key >> 32));
+  return uint64_t{high} << 32 | least_in_warp(key >> 32 == high ? static_cast<uint32_t>(key) : ~0u);
 }
 
 // The entries from `low` up to, but without, `high`.

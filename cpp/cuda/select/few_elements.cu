@@ -1,69 +1,71 @@
 // So few elements that only latency counts. Each finds its own rank by comparing itself with its
 // whole row, in a loop that a few threads share.
-#include "cuda/select/plan.h"
+#include "cuda/select/small.cuh"
 #include "cuda/select/sort.cuh"
-#include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {
 namespace {
 
 constexpr int kLogThreads = 8, kThreads = 1 << kLogThreads;
+constexpr int kInFlight = 4;  // loads
 static_assert(kThreads >= kMaxCountedByIndex);
 
 // A block takes 2^log_slots elements of each of its rows, with 2^log_helpers threads for each.
 struct CountingShape {
   int log_helpers, log_slots;
-  uint32_t blocks_per_row;
+  Divisor blocks_per_row;
 };
 
 template <class Bits>
 __global__ void __launch_bounds__(kThreads)
-    count_ranks(const __grid_constant__ Selection selection, CountingShape shape) {
+    count_ranks(const __grid_constant__ SmallSelection selection, CountingShape shape) {
   using Key = KeyOf<Bits>;
   const int length = selection.length, helpers = 1 << shape.log_helpers;
   const int log_row_threads = shape.log_helpers + shape.log_slots,
             row_threads = 1 << log_row_threads;
   const int member = threadIdx.x & (row_threads - 1), helper = member & (helpers - 1);
   const int block_row = threadIdx.x >> log_row_threads;
-  const int64_t own_row =
+  const uint32_t own_row =
       (blockIdx.x / shape.blocks_per_row << (kLogThreads - log_row_threads)) + block_row;
-  const int64_t number = min(own_row, selection.rows - 1);
+  const uint32_t number = min(own_row, static_cast<uint32_t>(selection.rows) - 1);
   const uint32_t index =
       (blockIdx.x % shape.blocks_per_row << shape.log_slots) + (member >> shape.log_helpers);
-  const Row<Bits> row(selection, number);
   const Wanted wanted = selection.wanted(number);
 
   auto* entries = reinterpret_cast<Entry<Key>*>(dynamic_shared_memory()) + block_row * length;
-#pragma unroll 4
-  for (int i = member; i < length; i += row_threads) {
-    const Entry<Key> entry = row.entry(i);
-    entries[i] = row.allows(i) ? entry : Entry<Key>::end();
-  }
-  const Results<Bits> results(selection, number);
+  __shared__ uint32_t tallies[kThreads];  // of a row's excluded entries, and of NaN above these
+  tallies[threadIdx.x] = 0;
   __syncthreads();
+  uint32_t tally = 0;
+#pragma unroll 1
+  for (int first = member; first < length; first += kInFlight * row_threads) {
+    const auto loaded = load_entries<Bits, kInFlight>(
+        selection, number, [&](int i) { return first + i * row_threads; });
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * row_threads >= length) continue;
+      entries[first + i * row_threads] = loaded[i];
+      tally += loaded[i].is_end() ? 1 : (loaded[i].key == KeyCodec<Bits>::kMaxKey) << 16;
+    }
+  }
+  if (tally) atomicAdd(&tallies[block_row], tally);
+  const Results<Bits, SmallTensor> results(selection, number);
+  __syncthreads();
+  tally = tallies[block_row];
+  const uint32_t count = selection.is_spoilt_by_nan() && tally >> 16 ? 0 : length - tally % 65536;
 
-  const int share = ceil_div(length, helpers) | 1;  // odd, against bank conflicts
-  const int first = min(helper * share, length), own_share = min(share, length - first);
-  const auto count_up_to = [&](Entry<Key> bound) -> uint32_t {
-    int later = count_after(bound, entries + first, own_share);
-    for (int distance = 1; distance < helpers; distance *= 2) later += shuffle_xor(later, distance);
-    return length - later;
-  };
-  const auto own_rank = [&] {
-    const Entry<Key> entry = index < length ? entries[index] : Entry<Key>::end();
-    const uint32_t rank = count_up_to(entry) - 1;
-    return entry.is_end() ? ~0u : rank;
-  };
-  constexpr Key kMaxKey = KeyCodec<Bits>::kMaxKey;
-  uint32_t rank = own_rank(), count = row.where ? count_up_to({INT32_MAX, kMaxKey}) : length;
-  if (selection.is_spoilt_by_nan() && count_up_to({INT32_MAX, kMaxKey - 1}) < count) count = 0;
-  if (selection.goal == Goal::kTopByIndex) {
+  uint32_t rank;
+#pragma unroll 1
+  for (bool is_last = selection.goal != Goal::kTopByIndex;; is_last = true) {
+    const Entry<Key> entry = entry_or_end(entries, index, length);
+    rank = rank_in(entries, length, entry, shape.log_helpers);
+    if (entry.is_end()) rank = ~0u;
+    if (is_last) break;
     __syncthreads();
     if (helper == 0 && index < length) {
       entries[index] = rank <= wanted.last ? Entry<Key>{index, 0} : Entry<Key>::end();
     }
     __syncthreads();
-    rank = own_rank();
   }
 
   if (helper != 0 || own_row != number) return;
@@ -85,14 +87,14 @@ void select_by_counting(const Selection& selection, cudaStream_t stream) {
       std::max(0, std::min({ceil_log2(ceil_div(slots, kComparisonsPerThread)), log_most_helpers,
                             kLogMostThreads - ceil_log2(selection.rows * slots)}));
   shape.log_slots = std::min(ceil_log2(slots), kLogThreads - shape.log_helpers);
-  shape.blocks_per_row = ceil_div(slots, 1 << shape.log_slots);
+  shape.blocks_per_row = Divisor(ceil_div(slots, 1 << shape.log_slots));
   const int block_rows = kThreads >> (shape.log_helpers + shape.log_slots);
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
     const int shared_bytes = block_rows * selection.length * sizeof(Entry<KeyOf<Bits>>);
-    const Grid grid{ceil_div(selection.rows, block_rows) * shape.blocks_per_row, kThreads,
+    const Grid grid{ceil_div(selection.rows, block_rows) * shape.blocks_per_row.value(), kThreads,
                     shared_bytes};
-    launch(count_ranks<Bits>, grid, stream, selection, shape);
+    launch(count_ranks<Bits>, grid, stream, as_small(selection), shape);
   });
 }
 

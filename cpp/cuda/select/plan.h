@@ -7,6 +7,7 @@
 
 #include "common/sampling.h"
 #include "common/selection.h"
+#include "cuda/common/small_tensor.h"
 
 namespace jax_prune::cuda {
 
@@ -53,8 +54,13 @@ struct SiftPlan {
   }
 };
 
-// The longest row whose winners counting can list by index.
-constexpr int kMaxCountedByIndex = 256;
+// The longest row for counting, and the longest whose winners it can list by index.
+constexpr int kMaxCountedLength = 2048, kMaxCountedByIndex = 256;
+
+// The elements of each warp in a tournament. A row may have 32 warps, and as many winners.
+constexpr int kTournamentWarpLength = 128;
+
+constexpr int kMaxHeldLength = 8192, kMaxHeldK = 128;
 
 // The most slots that a warp's lanes sort, and the greatest k that one block does.
 constexpr int kMaxShortLength = 1024;
@@ -77,7 +83,11 @@ inline int log_teams(const Selection& selection) {
 // The slots that a row takes in tiles: its length, and what alignment may put in front.
 int64_t row_slots(const Selection& selection);
 
+// These three need tensors that suit a SmallTensor.
 void select_by_counting(const Selection& selection, cudaStream_t stream);
+void select_held_rows(const Selection& selection, cudaStream_t stream);
+void select_by_tournament(const Selection& selection, cudaStream_t stream);
+
 void select_short_rows(const Selection& selection, cudaStream_t stream);
 void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 

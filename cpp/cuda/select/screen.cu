@@ -24,13 +24,6 @@ __device__ uint32_t segment_count(const Row<Bits>& row) {
   return ceil_div(row.head + row.length, kSegment<Bits>);
 }
 
-__device__ uint32_t least_in_warp(uint32_t key) { return __reduce_min_sync(kAllLanes, key); }
-
-__device__ uint64_t least_in_warp(uint64_t key) {
-  const uint32_t high = least_in_warp(static_cast<uint32_t>(key >> 32));
-  return uint64_t{high} << 32 | least_in_warp(key >> 32 == high ? static_cast<uint32_t>(key) : ~0u);
-}
-
 template <class Bits, Reads kReads>
 __global__ void __launch_bounds__(kThreads)
     screen_segments(const __grid_constant__ Selection selection,

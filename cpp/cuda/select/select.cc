@@ -2,6 +2,7 @@
 #include "cuda/select/select.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cuda/select/plan.h"
 
@@ -12,6 +13,15 @@ namespace {
 struct Tuning {
   // Comparing each element with its whole row pays while the GPU has threads to spare.
   static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 22;
+  // Listing many winners in order costs other kernels more, and counting nothing.
+  static constexpr int kManyCountedWinners = 16, kSlackIfMany = 4;
+
+  // Each warp of a tournament takes k rounds, and so many more to load and sort.
+  static constexpr int kMaxTournamentRounds = 1 << 16, kRoundsToLoad = 8;
+  static constexpr int kMaxWarpTournamentK = 8, kMaxBlockTournamentK = 2;
+
+  // A block holds each row of a small input. Its comparisons grow with the square of k.
+  static constexpr int kMinHeldLength = 65, kMaxHeldElements = 5 << 19, kMaxHeldSquares = 5 << 19;
 
   // Lanes sort rows up to this length, and longer ones if there are few or k is small.
   static constexpr int kShortLength = 512, kFewShortRows = 512;
@@ -138,10 +148,38 @@ ListPlan list_of_winners(const Problem& problem, int64_t bytes) {
   return {0, static_cast<int32_t>(std::min(round_up(int64_t{problem.k}, 16), fitting))};
 }
 
+bool is_small(const Selection& s) {
+  return std::ranges::all_of(std::array{&s.x, &s.values, &s.indices, &s.where, &s.ranks},
+                             [&](const Tensor* t) { return SmallTensor::suits(*t, s.rows); });
+}
+
+bool wants_first_ranks(const Selection& selection, int most) {
+  return (selection.goal == Goal::kRank || selection.goal == Goal::kTopByValue) &&
+         selection.k > 0 && selection.k <= most;
+}
+
+bool suits_tournament(const Selection& selection) {
+  const int log_warps = ceil_log2(ceil_div(int64_t{selection.length}, kTournamentWarpLength));
+  const int64_t rounds = (selection.rows << log_warps) * (Tuning::kRoundsToLoad + selection.k);
+  const int most = log_warps ? Tuning::kMaxBlockTournamentK : Tuning::kMaxWarpTournamentK;
+  return wants_first_ranks(selection, most) && log_warps <= 5 &&
+         rounds <= Tuning::kMaxTournamentRounds;
+}
+
+bool suits_holding(const Selection& selection) {
+  return wants_first_ranks(selection, std::min(kMaxHeldK, selection.length / 2)) &&
+         selection.length >= Tuning::kMinHeldLength && selection.length <= kMaxHeldLength &&
+         selection.rows * selection.length <= Tuning::kMaxHeldElements &&
+         selection.rows << 2 * ceil_log2(std::max(selection.k, 16)) <= Tuning::kMaxHeldSquares;
+}
+
 bool suits_counting(const Selection& selection) {
   if (selection.goal == Goal::kTopByIndex && selection.length > kMaxCountedByIndex) return false;
-  const int64_t elements = selection.rows * selection.length;
-  return elements <= Tuning::kMaxCountedElements &&
+  const bool has_many =
+      selection.goal == Goal::kTopByValue && selection.k > Tuning::kManyCountedWinners;
+  const int64_t elements =
+      selection.rows * selection.length / (has_many ? Tuning::kSlackIfMany : 1);
+  return elements <= Tuning::kMaxCountedElements && selection.length <= kMaxCountedLength &&
          elements * selection.length <= Tuning::kMaxComparisons;
 }
 
@@ -155,7 +193,11 @@ bool suits_short_rows(const Selection& selection) {
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
   const int64_t elements = selection.rows * selection.length;
-  if (suits_counting(selection)) return select_by_counting(selection, stream);
+  if (is_small(selection)) {
+    if (suits_tournament(selection)) return select_by_tournament(selection, stream);
+    if (suits_holding(selection)) return select_held_rows(selection, stream);
+    if (suits_counting(selection)) return select_by_counting(selection, stream);
+  }
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
   const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,
                         selection.is_top_k()};

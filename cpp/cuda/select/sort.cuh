@@ -69,6 +69,18 @@ __device__ int count_after(Entry<Key> entry, const Entry<Key>* list, int count) 
   return later;
 }
 
+// The rank of `entry`, which is among them. 2^log_helpers neighbouring lanes ask together.
+template <class Key>
+__device__ int rank_in(const Entry<Key>* list, int count, Entry<Key> entry, int log_helpers) {
+  const int helpers = 1 << log_helpers;
+  const int share = (count + helpers - 1) >> log_helpers | 1;  // odd, against bank conflicts
+  const int first = min(static_cast<int>(threadIdx.x & (helpers - 1)) * share, count);
+  int later = count_after(entry, list + first, min(share, count - first));
+#pragma unroll 1
+  for (int distance = 1; distance < helpers; distance *= 2) later += shuffle_xor(later, distance);
+  return count - 1 - later;
+}
+
 // Merge path: how many of the first `before` entries of two merged runs come from the left one.
 // kLanes is 1, or the whole warp, which then needs fewer reads that wait for each other.
 template <int kLanes, class Run>
