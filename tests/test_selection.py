@@ -100,8 +100,8 @@ def test_every_k(rng, length, k, dtype, implementation):
 @pytest.mark.parametrize(
     ("rows", "length", "k"),
     [(11, n, k) for n, k in [(1, 1), (128, 8), (128, 9), (129, 2), (4096, 2), (4097, 1), (65, 32)]]
-    + [(11, n, k) for n, k in [(1000, 100), (2048, 3), (2049, 128), (8192, 64), (8193, 64)]]
-    + [(700, 777, 12), (700, 120, 100)],
+    + [(11, n, k) for n, k in [(1000, 100), (2048, 3), (2049, 128), (16384, 64), (16385, 1)]]
+    + [(700, 777, 12), (700, 120, 100), (11, 300_001, 1)],
 )
 def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementation):
     x = np.resize(hard_rows(rng, length, dtype), (rows, length))
@@ -112,7 +112,7 @@ def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementa
 
 
 @every
-@pytest.mark.parametrize(("length", "threads"), [(1024, 256), (8192, 512)])
+@pytest.mark.parametrize(("length", "threads"), [(1024, 256), (8192, 512), (16384, 1024)])
 def test_the_best_elements_may_all_fall_to_a_few_threads(length, threads, implementation):
     """The kernel that holds a row deals it out with these shifts."""
     item, place = np.divmod(np.arange(length), threads)

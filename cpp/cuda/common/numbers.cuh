@@ -70,8 +70,9 @@ struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vect
   }
 };
 
+// By value, because a copy straight from memory may be compiled to a load for each byte.
 template <class To, class From>
-__device__ To bit_cast(const From& from) {
+__device__ To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

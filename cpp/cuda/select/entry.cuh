@@ -42,6 +42,12 @@ __device__ inline uint64_t least_in_warp(uint64_t key) {
   return uint64_t{high} << 32 | least_in_warp(key >> 32 == high ? static_cast<uint32_t>(key) : ~0u);
 }
 
+template <class Key>
+__device__ Entry<Key> least_in_warp(Entry<Key> own) {
+  const Key key = least_in_warp(own.key);
+  return {least_in_warp(own.key == key ? own.index : ~0u), key};
+}
+
 // The entries from `low` up to, but without, `high`.
 template <class Key>
 struct Range {

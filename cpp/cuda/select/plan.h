@@ -60,7 +60,7 @@ constexpr int kMaxCountedLength = 2048, kMaxCountedByIndex = 256;
 // The elements of each warp in a tournament. A row may have 32 warps, and as many winners.
 constexpr int kTournamentWarpLength = 128;
 
-constexpr int kMaxHeldLength = 8192, kMaxHeldK = 128;
+constexpr int kMaxHeldLength = 16384;
 
 // The most slots that a warp's lanes sort, and the greatest k that one block does.
 constexpr int kMaxShortLength = 1024;
@@ -69,7 +69,9 @@ constexpr int max_block_k(int itemsize) { return itemsize == 8 ? 4096 : 8192; }
 
 // Screening looks at a row in segments of one load by a warp.
 constexpr int kSegmentBytes = 512;
-constexpr int kMaxScreenedK = 128;
+
+// The greatest k for screening and for held rows.
+constexpr int kMaxShortlistK = 128;
 
 // Where rows are the columns of a matrix, a block takes several, and neighbouring lanes belong to
 // different teams. Loads then coalesce across the rows, and nothing has to be transposed.

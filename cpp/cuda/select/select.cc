@@ -14,7 +14,7 @@ struct Tuning {
   // Comparing each element with its whole row pays while the GPU has threads to spare.
   static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 22;
   // Listing many winners in order costs other kernels more, and counting nothing.
-  static constexpr int kManyCountedWinners = 16, kSlackIfMany = 4;
+  static constexpr int kManyCountedWinners = 32, kSlackIfMany = 4;
 
   // Each warp of a tournament takes k rounds, and so many more to load and sort.
   static constexpr int kMaxTournamentRounds = 1 << 16, kRoundsToLoad = 8;
@@ -30,6 +30,8 @@ struct Tuning {
 
   // Screening pays from this length on, or from a shorter one while each row has a block to itself.
   static constexpr int kScreenedLength = 24576, kScreenedLengthIfFew = 4096, kFewScreenedRows = 256;
+  // The first rank alone is picked faster.
+  static constexpr int kScreenedLengthIfFirst = 8192;
   // Screening does not share sectors between strided rows, so it takes only so many elements.
   static constexpr int kMaxScreenedStrided = 1 << 22;
   // One block reads a row's segments, so beyond this sifting is faster.
@@ -108,10 +110,12 @@ SiftPlan plan_sifting(const Problem& problem, int64_t budget) {
 ListPlan list_of_segments(const Problem& problem) {
   const int64_t segments = int64_t{problem.length} * problem.itemsize / kSegmentBytes + 2;
   const bool are_few = problem.rows <= Tuning::kFewScreenedRows;
-  const bool pays =
-      problem.length > (are_few ? Tuning::kScreenedLengthIfFew : Tuning::kScreenedLength) &&
-      segments <= Tuning::kMaxSegments && problem.k > 0 && problem.k <= kMaxScreenedK &&
-      problem.k * (are_few ? 2 : 3) <= segments;
+  const int least_length = are_few          ? Tuning::kScreenedLengthIfFew
+                           : problem.k == 1 ? Tuning::kScreenedLengthIfFirst
+                                            : Tuning::kScreenedLength;
+  const bool pays = problem.length > least_length && segments <= Tuning::kMaxSegments &&
+                    problem.k > 0 && problem.k <= kMaxShortlistK &&
+                    problem.k * (are_few ? 2 : 3) <= segments;
   if (!pays) return {};
   return {0, static_cast<int32_t>(round_up(segments, 16)), 0, static_cast<int32_t>(segments)};
 }
@@ -167,7 +171,7 @@ bool suits_tournament(const Selection& selection) {
 }
 
 bool suits_holding(const Selection& selection) {
-  return wants_first_ranks(selection, std::min(kMaxHeldK, selection.length / 2)) &&
+  return wants_first_ranks(selection, std::min(kMaxShortlistK, selection.length / 2)) &&
          selection.length >= Tuning::kMinHeldLength && selection.length <= kMaxHeldLength &&
          selection.rows * selection.length <= Tuning::kMaxHeldElements &&
          selection.rows << 2 * ceil_log2(std::max(selection.k, 16)) <= Tuning::kMaxHeldSquares;

@@ -15,10 +15,9 @@ __device__ Entry<Key> draw(int k, Entry<Key> own, Next next) {
   Entry<Key> drawn = Entry<Key>::end();
 #pragma unroll 1
   for (int rank = 0; rank < k; ++rank) {
-    const Key key = least_in_warp(own.key);
-    const uint32_t index = least_in_warp(own.key == key ? own.index : ~0u);
-    if (rank == lane()) drawn = {index, key};
-    if (index == own.index) own = next();
+    const Entry<Key> least = least_in_warp(own);
+    if (rank == lane()) drawn = least;
+    if (least.index == own.index) own = next();
   }
   return drawn;
 }
