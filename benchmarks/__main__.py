@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import distributions, machine, random_shapes, report, runner
 from benchmarks.workloads import EXTRAS, OPERATORS, WORKLOADS, Scale
 
-_SUITES = [*OPERATORS, *EXTRAS]
+_SUITES = [*OPERATORS, *EXTRAS, *random_shapes.SUITES]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_peers=arguments.each_peer,
     )
     scale: Scale = "smoke" if arguments.smoke else "gpu" if machine.on_gpu() else "cpu"
-    tables = {**WORKLOADS[scale], "random_shapes": random_shapes.draw(arguments.seed, scale)}
+    drawn = {name: random_shapes.draw(name, arguments.seed, scale) for name in random_shapes.SUITES}
+    tables = WORKLOADS[scale] | drawn
     chosen = {
         suite: [
             row
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_suite(suite: str, workloads: Sequence[Any], options: runner.Options) -> list[str]:
     if suite == "distributions":
         return distributions.run(workloads, options)
-    if suite == "random_shapes":
+    if suite in random_shapes.SUITES:
         options = dataclasses.replace(options, libraries=options.libraries & {"jax"})
     report.print_header(suite, report.COLUMNS)
     rows = []
@@ -60,7 +61,7 @@ def _run_suite(suite: str, workloads: Sequence[Any], options: runner.Options) ->
         rows.append(runner.run(workload, options))
         report.print_row(rows[-1], options)
         machine.release_memory()
-    if suite == "random_shapes":
+    if suite in random_shapes.SUITES:
         random_shapes.print_worst(rows)
     return [f"{row.workload.label}: {error}" for row in rows for error in row.errors]
 
@@ -84,7 +85,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--implementation", choices=["native", "xla"], help="force ours to use this one")
     add("--kernels", action="store_true", help="list our GPU kernels and their times under a row")
     add("--each-peer", action="store_true", help="list every peer's time under a row")
-    add("--seed", type=int, default=0, help="for random_shapes")
+    add("--seed", type=int, default=0, help="for the random suites")
     add("--smoke", action="store_true", help="one tiny workload for each op")
     arguments = parser.parse_intermixed_args(argv)
     if unknown := [suite for suite in arguments.suites if suite not in _SUITES]:

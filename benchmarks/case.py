@@ -3,6 +3,8 @@
 import abc
 import dataclasses
 import functools
+import math
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -119,6 +121,10 @@ def random_array(shape: Shape, dtype: DTypeLike, seed: int = 0) -> Array:
     limits = jnp.iinfo(dtype)
     low, high = max(limits.min, -(2**22)), min(limits.max, 2**22)
     return jax.random.randint(key, shape, low, high + 1, jnp.int32).astype(dtype)
+
+
+def log_uniform(rng: random.Random, low: float, high: float) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def describe_array(shape: Shape, dtype: DTypeLike) -> str:

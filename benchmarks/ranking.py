@@ -1,6 +1,7 @@
 """Workloads for rank_attention."""
 
 import dataclasses
+import random
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,15 @@ from jax.typing import DTypeLike
 
 import jax_prune
 from benchmarks.agreement import product_tolerance
-from benchmarks.case import Case, Workload, describe_array, jax_peer, random_array, with_backward
+from benchmarks.case import (
+    Case,
+    Workload,
+    describe_array,
+    jax_peer,
+    log_uniform,
+    random_array,
+    with_backward,
+)
 from benchmarks.machine import floor_us
 
 
@@ -43,6 +52,19 @@ class RankAttention(Workload):
         ours, peer = functions
         peers = [jax_peer("XLA gather and product", peer, *inputs)]
         return Case(inputs, ours, peers, floor, product_tolerance(self.dtype))
+
+
+def draw(rng: random.Random, most_elements: float) -> RankAttention:
+    """A shape that nobody tuned for. The peer's temporaries hold up to `most_elements`."""
+
+    def width() -> int:
+        size = log_uniform(rng, 8, min(768, most_elements**0.5))
+        return rng.choice([size, size + -size % 8, size + -size % 32])
+
+    features, out, ranks = width(), width(), log_uniform(rng, 2, 16)
+    items = log_uniform(rng, 64, max(64, 2 * most_elements / ranks / max(features, out)))
+    dtype = rng.choice([jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16])
+    return RankAttention(items, features, out, ranks, dtype, backward=rng.random() < 0.5)
 
 
 def _random_pages(items: int, ranks: int) -> np.ndarray:

@@ -238,5 +238,5 @@ _SMOKE: dict[str, Sequence[Workload]] = {
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-EXTRAS = ["distributions", "other_patterns", "long_windows", "vit", "random_shapes"]
+EXTRAS = ["distributions", "other_patterns", "long_windows", "vit"]
 OPERATORS = [name for name in _GPU if name not in EXTRAS]

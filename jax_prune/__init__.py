@@ -8,7 +8,7 @@ from jax_prune.packing import Rebuilt, rebuild_padding
 from jax_prune.patterns import SparsePattern
 from jax_prune.qk_scores import token_scores_from_qk
 from jax_prune.quantiles import median, quantile
-from jax_prune.ranking import rank_attention
+from jax_prune.ranking import rank_attention, rank_offsets
 from jax_prune.restoring import restore_tokens
 from jax_prune.selection import Selected, kthvalue, top_k, top_k_mask
 from jax_prune.tokens import Pruned, prune_tokens, token_scores
@@ -29,6 +29,7 @@ __all__ = [
     "prune_tokens",
     "quantile",
     "rank_attention",
+    "rank_offsets",
     "rebuild_padding",
     "restore_tokens",
     "sparse_attention",

@@ -88,17 +88,23 @@ def _is_integer(value: Input) -> bool:
     return isinstance(value.dtype, np.dtype) and value.dtype.kind in "iu"
 
 
-def integers(name: str, value: Any) -> Input:
-    """Lengths, offsets and tables. Pass them through `to_int32` under the trace."""
+def labels(name: str, value: Any) -> Input:
+    """Integers that keep the width that JAX gives them."""
     value = read(name, value)
     if on_host(value) and value.size == 0:
         return value.astype(np.int32)  # NumPy makes [] a float array
     if not _is_integer(value):
         raise TypeError(f"{name} must hold integers, got {value.dtype}")
-    if on_host(value):
+    return array(name, value)
+
+
+def integers(name: str, value: Any) -> Input:
+    """Lengths, offsets and tables. Pass them through `to_int32` under the trace."""
+    value = read(name, value)
+    if on_host(value) and _is_integer(value):
         check_range(name, value, -INT32_MAX - 1, INT32_MAX)
         return value.astype(np.int32, copy=False)
-    return value
+    return labels(name, value)
 
 
 def to_int32(value: Array) -> Array:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.rank_attention import bad_pairs, rank_attention_op
+from jax_prune._ops.rank_offsets import rank_offsets_op
 
 
 def rank_attention(
@@ -74,3 +75,35 @@ def _rank_attention(
     return rank_attention_op(
         operands, batch_ndim=batch_ndim, implementation=implementation, precision=precision
     )["out"]
+
+
+def rank_offsets(page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int) -> Array:
+    """The table for `rank_attention`, in which the items of a page see each other and themselves.
+
+    Rank `u` goes in slot `u - 1`. Of two items with one page and rank, all see the later one.
+
+    Args:
+      page_ids: `[..., items]`, any integers, in any order.
+      ranks: `[..., items]`. An item ranked outside `1..max_rank` sees nothing and is not seen.
+      max_rank: the `R` of `rank_attention`; a static int.
+
+    Returns:
+      `[..., items, 2 * max_rank + 1]` in int32, with -1 for all that is absent.
+    """
+    page_ids, ranks = args.labels("page_ids", page_ids), args.labels("ranks", ranks)
+    args.check_ndim("page_ids", page_ids, "..., items")
+    args.check_ndim("ranks", ranks, "..., items")
+    if ranks.shape[-1] != page_ids.shape[-1]:
+        raise ValueError(f"ranks must have shape [..., {page_ids.shape[-1]}], got {ranks.shape}")
+    args.broadcast_shapes(page_ids=page_ids.shape[:-1], ranks=ranks.shape[:-1])
+    return _rank_offsets(page_ids, ranks, args.static_int("max_rank", max_rank, 0, 2**30 - 1))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rank_offsets(page_ids: Array, ranks: Array, max_rank: int) -> Array:
+    ndim = max(page_ids.ndim, ranks.ndim)
+    operands = {
+        "page_ids": args.with_ndim(page_ids, ndim),
+        "ranks": args.with_ndim(args.to_int32(ranks), ndim),
+    }
+    return rank_offsets_op(operands, batch_ndim=ndim - 1, max_rank=max_rank)["table"]

@@ -34,6 +34,8 @@ cuda::RankAttention read_rank_attention(const Call& call, const char* result, Te
   require(p.rank_offset.size[1] % 2 == 1, "rank_offset must have an odd number of columns");
   const int64_t ranks = p.rank_offset.size[1] / 2;
   p.kernel = call.tensor("kernel", Element::of(p.x), {ranks, ranks, p.x.size[1] * p.outputs});
+  p.kernel_groups = call.groups("kernel");
+  p.scratch = call.scratch();
   return p;
 }
 
@@ -123,8 +125,7 @@ void rank_attention_grad(const Call& call, cudaStream_t stream) {
   g.d_x = call.optional("d_x", Element::sum_of(p.x), {p.x.size[0], p.x.size[1]});
   const auto [own_ranks, ranks, block] = p.kernel.size;
   g.d_kernel = call.optional("d_kernel", Element::of(p.x), {own_ranks, ranks, block});
-  if (g.d_kernel) g.kernel_groups = call.groups("d_kernel");
-  g.scratch = call.scratch();
+  if (g.d_kernel) g.d_kernel_groups = call.groups("d_kernel");
   cuda::rank_attention_grad(p, g, stream);
 }
 

@@ -286,11 +286,11 @@ __global__ void __launch_bounds__(kTileThreads)
     queued = 0;
   };
 
-  const int64_t total = g.kernel_groups.members * items, share = ceil_div(total, splits);
+  const int64_t total = g.d_kernel_groups.members * items, share = ceil_div(total, splits);
   const int64_t end = min(total, (split + 1) * share);
   for (int64_t first = split * share; first < end; first += kTileThreads) {
     const int64_t at = min(first + threadIdx.x, end - 1), number = at % items;
-    const int64_t example = g.kernel_groups.example(group, at / items);
+    const int64_t example = g.d_kernel_groups.example(group, at / items);
     const Item item(p, example, number);
     const bool belongs = first + threadIdx.x < end && item.own_rank() == own_rank && !item.is_bad();
     for (int slot = 0, added = 1; added;) {
@@ -308,8 +308,8 @@ __global__ void __launch_bounds__(kTileThreads)
 
   const int64_t size = p.kernel.size[0] * p.kernel.size[0] * p.kernel.size[2];
   const int64_t block = ((own_rank - 1) * p.kernel.size[0] + rank - 1) * p.kernel.size[2];
-  T* whole = g.d_kernel.example<T>(g.kernel_groups.first(group));
-  Sum<T>* part = reinterpret_cast<Sum<T>*>(g.scratch.data) + (group * splits + split) * size;
+  T* whole = g.d_kernel.example<T>(g.d_kernel_groups.first(group));
+  Sum<T>* part = reinterpret_cast<Sum<T>*>(p.scratch.data) + (group * splits + split) * size;
   product.for_each_pair([&](int r, int c, auto sums) {
     const int64_t feature = first_feature + r, column = first_output + c;
     if (feature >= features) return;
@@ -337,18 +337,18 @@ void launch_kernel_gradient(const RankAttention& p, const RankGradients& g, cuda
   constexpr int kWantedBlocks = 2048;
   const int64_t pairs_of_ranks = p.kernel.size[0] * p.kernel.size[0];
   const int64_t size = pairs_of_ranks * p.kernel.size[2];
-  const int64_t blocks = g.kernel_groups.count * pairs_of_ranks * ceil_div(p.x.size[1], kTileSize) *
-                         ceil_div(p.outputs, kTileSize);
+  const int64_t blocks = g.d_kernel_groups.count * pairs_of_ranks *
+                         ceil_div(p.x.size[1], kTileSize) * ceil_div(p.outputs, kTileSize);
   if (blocks == 0) return;
-  clear_spare_copies(g.d_kernel, g.kernel_groups, stream);
-  const int64_t affordable = g.scratch.bytes / sizeof(Sum<T>) / size / g.kernel_groups.count;
-  const int64_t useful = g.kernel_groups.members * p.x.size[0] / kTileThreads;
+  clear_spare_copies(g.d_kernel, g.d_kernel_groups, stream);
+  const int64_t affordable = p.scratch.bytes / sizeof(Sum<T>) / size / g.d_kernel_groups.count;
+  const int64_t useful = g.d_kernel_groups.members * p.x.size[0] / kTileThreads;
   const int64_t splits =
       std::max<int64_t>(std::min({kWantedBlocks / blocks, affordable, useful}), 1);
   launch(sum_outer_products<T, kTensorCores>, {blocks * splits, kTileThreads}, stream, p, g,
          static_cast<uint32_t>(splits));
   if (splits == 1) return;
-  launch_partial_sums<T>({g.scratch.data, splits, size, g.kernel_groups, g.d_kernel}, stream);
+  launch_partial_sums<T>({p.scratch.data, splits, size, g.d_kernel_groups, g.d_kernel}, stream);
 }
 
 }  // namespace

@@ -10,17 +10,18 @@ struct RankAttention {
   int64_t examples;
   int64_t outputs;  // columns of the result
   bool full_precision;
-  Tensor x;            // [items, features]
-  Tensor rank_offset;  // [items, 2 * ranks + 1]
-  Tensor kernel;       // [ranks, ranks, features * outputs]
+  Tensor x;              // [items, features]
+  Tensor rank_offset;    // [items, 2 * ranks + 1]
+  Tensor kernel;         // [ranks, ranks, features * outputs]
+  Groups kernel_groups;  // the examples that share a kernel
+  Scratch scratch;       // for sorted items and partial sums, as far as they fit
 };
 
 struct RankGradients {
   Tensor d_out;
-  Tensor d_x;            // optional; in the type of sums
-  Tensor d_kernel;       // optional
-  Groups kernel_groups;  // the examples that add to one gradient of the kernel
-  Scratch scratch;       // for as many partial sums of that as fit
+  Tensor d_x;              // optional; in the type of sums
+  Tensor d_kernel;         // optional
+  Groups d_kernel_groups;  // the examples that add to one gradient of the kernel
 };
 
 void rank_attention(const RankAttention& attention, const Tensor& out, cudaStream_t stream);
