@@ -1,19 +1,33 @@
-"""Workloads for rebuild_padding."""
+"""Workloads for packed batches."""
 
 import dataclasses
-from typing import Any
+import functools
+import math
+import random
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 import jax_prune
-from benchmarks.case import Case, Workload, describe_array, jax_peer, random_array
+from benchmarks import packing_peers as plain
+from benchmarks.case import (
+    Case,
+    Function,
+    Workload,
+    describe_array,
+    jax_peer,
+    log_uniform,
+    random_array,
+)
 from benchmarks.machine import floor_us
 
 _DRAFT_TOKENS = 4
 _SHARE_IN_PREFILL = 0.1
+_LONGEST_PROMPT = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +38,12 @@ class RebuildPadding(Workload):
     width: int
     speculative: bool = False
     dtype: DTypeLike = jnp.bfloat16
+    variant: Literal["", "gradient", "through paddle"] = ""
 
     @property
     def label(self) -> str:
         mode = f"speculative, {_DRAFT_TOKENS} tokens" if self.speculative else "plain"
-        return f"{mode}, {describe_array((self.slots, self.width), self.dtype)}"
+        return _joined(mode, describe_array((self.slots, self.width), self.dtype), self.variant)
 
     @property
     def size(self) -> int:
@@ -37,13 +52,25 @@ class RebuildPadding(Workload):
     def build(self) -> Case:
         rng = np.random.default_rng(0)
         in_prefill = rng.random(self.slots) < _SHARE_IN_PREFILL
-        prompts = rng.integers(100, 500, self.slots, np.int32)
+        prompts = rng.integers(100, _LONGEST_PROMPT, self.slots, np.int32)
         lengths = np.where(in_prefill, prompts, _DRAFT_TOKENS)
-        tokens = random_array((int(lengths.sum()), self.width), self.dtype)
-        inputs = [tokens, *map(jnp.asarray, (lengths, prompts * in_prefill, prompts * ~in_prefill))]
-        gather = self.speculative_gather if self.speculative else self.plain_gather
-        moved = 2 * self.size * self.width * tokens.dtype.itemsize
-        return Case(inputs, self.ours, [jax_peer("XLA gather", gather, *inputs)], floor_us(moved))
+        x = random_array((int(lengths.sum()), self.width), self.dtype)
+        tables = [lengths, prompts * in_prefill, prompts * ~in_prefill]
+        rows = 2 * self.size
+        ours = self.ours
+        peer = functools.partial(plain.verified_rows, size=self.size)
+        peer = peer if self.speculative else plain.first_rows
+        if self.variant == "through paddle":
+            tables += self.paddle_offsets(lengths, in_prefill)
+            ours = _paddle_rebuild
+            peer = functools.partial(plain.rows_by_offsets, max_length=_LONGEST_PROMPT)
+        if self.variant == "gradient":
+            ours, peer, rows = _gradient(ours, x), _gradient(peer, x), self.size + len(x)
+            x = random_array((self.size, self.width), self.dtype)
+        inputs = [x, *(jnp.asarray(table, np.int32) for table in tables)]
+        moved = rows * self.width * x.dtype.itemsize
+        name = "XLA's derivative" if self.variant == "gradient" else "XLA gather"
+        return Case(inputs, ours, [jax_peer(name, peer, *inputs)], floor_us(moved))
 
     def ours(
         self, tokens: Array, lengths: Array, encoder: Array, decoder: Array, implementation: Any
@@ -58,28 +85,143 @@ class RebuildPadding(Workload):
             implementation=implementation,
         ).tokens
 
-    def plain_gather(self, tokens: Array, lengths: Array, encoder: Array, decoder: Array) -> Array:
-        return _take_rows(tokens, *_first_rows(lengths, encoder, decoder))
+    def paddle_offsets(self, lengths: np.ndarray, in_prefill: np.ndarray) -> list[np.ndarray]:
+        def padding_before(counts: np.ndarray) -> np.ndarray:
+            return np.arange(self.slots) * _LONGEST_PROMPT - (counts.cumsum() - counts)
 
-    def speculative_gather(
-        self, tokens: Array, lengths: Array, encoder: Array, decoder: Array
-    ) -> Array:
-        first, active = _first_rows(lengths, encoder, decoder)
-        counts = jnp.where(encoder > 0, jnp.minimum(lengths, 1), lengths)
-        ends, places = jnp.cumsum(counts), jnp.arange(self.size)
-        slot = jnp.searchsorted(ends, places, side="right", method="compare_all")
-        slot = jnp.minimum(slot, self.slots - 1)
-        rows = (first - ends + counts)[slot] + places
-        return _take_rows(tokens, rows, active[slot] & (places < ends[-1]))
+        rows = np.where(in_prefill, 1, lengths)
+        by_row = np.pad(
+            padding_before(rows).repeat(rows), (0, self.slots * _DRAFT_TOKENS - rows.sum())
+        )
+        return [padding_before(lengths), by_row][: 1 + self.speculative]
 
 
-def _first_rows(lengths: Array, encoder: Array, decoder: Array) -> tuple[Array, Array]:
-    """The first row that each slot yields, and whether it yields other than zeros."""
-    first = jnp.cumsum(lengths) - lengths + jnp.maximum(encoder - 1, 0)
-    return first, (lengths > 0) & ((encoder > 0) | (decoder > 0))
+@dataclasses.dataclass(frozen=True)
+class Packing(Workload):
+    """`shape` is the padded one. The lengths are uniform, and scaled so that `tokens` are valid.
+
+    The mask pads on the left. `vmap` is the size of one more axis, if any.
+    """
+
+    function: Literal["pack", "unpack", "last_tokens"]
+    shape: tuple[int, ...]
+    tokens: int
+    dtype: DTypeLike = jnp.bfloat16
+    mask: bool = False
+    gradient: bool = False
+    vmap: int = 0
+
+    @property
+    def label(self) -> str:
+        return _joined(
+            f"{self.function}, {describe_array(self.shape, self.dtype)}",
+            "mask" * self.mask,
+            "gradient" * self.gradient,
+            f"vmap of {self.vmap}" * (self.vmap > 0),
+        )
+
+    def build(self) -> Case:
+        batch, seq, *row = self.shape
+        lengths = _random_lengths(batch, seq, self.tokens)
+        valid = np.arange(seq)[::-1] < lengths[:, None] if self.mask else lengths
+        padded, packed = self.shape, (self.tokens, *row)
+        source, result = {
+            "pack": (padded, packed),
+            "unpack": (packed, padded),
+            "last_tokens": (packed, (batch, *row)),
+        }[self.function]
+        copied = min(self.tokens, math.prod(result) // math.prod(row))
+
+        ours, peers = self.ours, self.peers(self.function)
+        if self.gradient:
+            like = jax.ShapeDtypeStruct(source, self.dtype)
+            derivative = {"XLA's derivative": _gradient(next(iter(peers.values())), like)}
+            inverse = {"pack": "unpack", "unpack": "pack"}.get(self.function)
+            ours, peers = _gradient(ours, like), derivative | self.peers(inverse)
+            source, result = result, source
+        if self.vmap:
+            source, valid = (self.vmap, *source), np.stack([valid] * self.vmap)
+            ours, peers = _mapped(ours), {name: _mapped(f) for name, f in peers.items()}
+
+        inputs = [random_array(source, self.dtype), jnp.asarray(valid)]
+        elements = max(self.vmap, 1) * (copied * math.prod(row) + math.prod(result))
+        moved = elements * jnp.dtype(self.dtype).itemsize + valid.nbytes
+        return Case(
+            inputs, ours, [jax_peer(n, f, *inputs) for n, f in peers.items()], floor_us(moved)
+        )
+
+    def ours(self, x: Array, valid: Array, implementation: Any) -> Array:
+        if self.function == "pack":
+            return jax_prune.pack(x, valid, size=self.tokens, implementation=implementation).tokens
+        if self.function == "unpack":
+            return jax_prune.unpack(x, valid, self.shape[1], implementation=implementation)
+        return jax_prune.last_tokens(x, valid, implementation=implementation)
+
+    def peers(self, function: str | None) -> dict[str, Function]:
+        if function == "pack":
+            forms = {"XLA gather": plain.pack_by_gather, "XLA scatter": plain.pack_by_scatter}
+            forms |= {} if self.mask else {"XLA search and gather": plain.pack_by_search}
+            return {name: functools.partial(f, size=self.tokens) for name, f in forms.items()}
+        if function == "unpack":
+            return {"XLA gather": functools.partial(plain.unpack, seq=self.shape[1])}
+        return {"XLA gather": plain.last_tokens} if function else {}
 
 
-def _take_rows(tokens: Array, rows: Array, valid: Array) -> Array:
-    # Without the barrier, XLA works out the row again for every element.
-    rows = lax.optimization_barrier(jnp.where(valid, rows, len(tokens)))
-    return tokens.at[rows].get(mode="fill", fill_value=0)
+def draw(rng: random.Random, most_elements: float) -> Workload:
+    """A shape that nobody tuned for. The largest array holds up to about `most_elements`."""
+    width = log_uniform(rng, 1, min(8192, most_elements / 100))
+    width = rng.choice([width, width + -width % 8, width + -width % 64])
+    dtype = rng.choice([jnp.bfloat16, jnp.bfloat16, jnp.float16, jnp.float32])
+    places, gradient = max(most_elements / width, 8), rng.random() < 0.3
+    function = rng.choice(["pack", "pack", "unpack", "unpack", "last_tokens", "rebuild_padding"])
+    if function == "rebuild_padding":
+        slots = log_uniform(rng, 1, min(100_000, max(places / 32, 1)))
+        return RebuildPadding(slots, width, rng.random() < 0.5, dtype, "gradient" * gradient)
+    batch = log_uniform(rng, 1, min(100_000, places / 4))
+    seq = log_uniform(rng, 4, min(32768, places / batch))
+    tokens = max(round(batch * seq * rng.uniform(0.1, 0.9)), 1)
+    mask = function != "last_tokens" and rng.random() < 0.5
+    return Packing(function, (batch, seq, width), tokens, dtype, mask, gradient)
+
+
+def _random_lengths(batch: int, seq: int, tokens: int) -> np.ndarray:
+    weights = np.random.default_rng(0).random(batch)
+    lengths = np.zeros(batch, np.int32)
+    while missing := tokens - lengths.sum():
+        room = weights * (lengths < seq)
+        shares = np.diff(np.round(missing * room.cumsum() / room.sum()), prepend=0)
+        lengths = np.minimum(lengths + shares, seq).astype(np.int32)
+    return lengths
+
+
+def _paddle_rebuild(
+    tokens: Array,
+    lengths: Array,
+    encoder: Array,
+    decoder: Array,
+    by_slot: Array,
+    by_row: Array | None = None,
+    *,
+    implementation: Any,
+) -> Array:
+    step = by_slot, lengths, decoder, encoder, by_row, _LONGEST_PROMPT
+    return jax_prune.paddle.rebuild_padding(tokens, *step, implementation=implementation)
+
+
+def _gradient(function: Function, like: Any) -> Function:
+    """Takes a cotangent in place of the first argument, which is shaped as `like`."""
+    shape, dtype = like.shape, like.dtype
+
+    def backward(cotangent: Array, *tables: Array, **options: Any) -> Array:
+        pull = jax.vjp(lambda x: function(x, *tables, **options), jnp.zeros(shape, dtype))[1]
+        return pull(cotangent)[0]
+
+    return backward
+
+
+def _mapped(function: Function) -> Function:
+    return lambda *inputs, **options: jax.vmap(functools.partial(function, **options))(*inputs)
+
+
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
-from benchmarks import ranking
+from benchmarks import packing, ranking
 from benchmarks.case import Workload, log_uniform
 from benchmarks.runner import Row
 from benchmarks.selection import KthValue, Median, Selection, TopK, TopKMask
@@ -62,5 +62,6 @@ def _draw_selection(rng: random.Random, most_elements: float) -> Selection:
 # How many workloads each suite has, and how to draw one.
 SUITES: dict[str, tuple[int, Callable[[random.Random, float], Workload]]] = {
     "random_shapes": (40, _draw_selection),
+    "random_packing": (20, packing.draw),
     "random_ranking": (20, ranking.draw),
 }

@@ -171,6 +171,37 @@ def check_range(name: str, value: Input, low: int, high: Any, reason: str = "") 
                 raise ValueError(f"{name} must lie in {low}..{high}{reason}; got {extreme}")
 
 
+def check_total(name: str, counts: Input, tokens: Input) -> None:
+    """Checks that lengths or a mask on the host ask for no more than `tokens` holds."""
+    if on_host(counts):
+        total = np.asarray(counts.sum(dtype=np.int64))
+        check_range(name, total, 0, tokens.shape[0], ", the number of tokens")
+
+
+def size_for(size: Any, count: int | None, what: str) -> Any:
+    """The static size for a `count` that depends on data, and is None if that is on the device."""
+    size = static_int("size", count if size is None else size, 0)
+    if count is not None and isinstance(size, int) and size < count:
+        raise ValueError(f"size must be at least {count}, {what}; got {size}")
+    return size
+
+
+def fill_value(value: Any, tokens: Input) -> Input:
+    """A scalar in the dtype of `tokens`, or None for zero. It may be rounded only to a float."""
+    fill = read("fill_value", value)
+    if fill.ndim:
+        raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
+    if on_host(fill) and not any(fill.tobytes()):
+        return None
+    is_key = jax.dtypes.issubdtype(tokens.dtype, jax.dtypes.prng_key)
+    dtype = np.dtype(np.uint32) if is_key else tokens.dtype
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = fill.astype(dtype)
+    if on_host(fill) and not jnp.issubdtype(dtype, jnp.inexact) and converted != fill:
+        raise ValueError(f"fill_value must fit tokens of {dtype}, got {fill}")
+    return converted
+
+
 def check_ndim(name: str, value: Input, layout: str) -> None:
     """`layout` names the axes, as in "..., seq, dim"."""
     axes = layout.split(", ")

@@ -13,12 +13,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
-from jax_prune import attention, packing, patterns, ranking, selection, tokens
+from jax_prune import attention, patterns, ranking, rebuilding, selection, tokens
 from jax_prune._core.operation import Implementation
 from jax_prune._flat_csr import plan_flat_csr
 from jax_prune._ops.rank_attention import bad_pairs, read_table
-from jax_prune._ops.rebuild_padding import Slots, rows_per_slot
-from jax_prune._ops.take_rows import take_rows_op
+from jax_prune._ops.rebuild_by_offsets import rebuild_by_offsets_op
+from jax_prune._ops.rebuild_padding import rows_per_slot
+from jax_prune._ops.take_rows import take_rows_op, through_key_data
 from jax_prune._ops.token_scores import token_scores_op
 from jax_prune.patterns import SparsePattern
 
@@ -190,10 +191,10 @@ def rebuild_padding(
         "seq_lens_encoder": seq_lens_encoder,
         "seq_lens_decoder": seq_lens_decoder,
     }
-    _, *slots = packing.read_slots(
+    _, *slots = rebuilding.read_slots(
         cum_offsets=cum_offsets, **{name: _column(name, x)[:batch] for name, x in given.items()}
     )
-    packing.check_slots(list(given), *slots)
+    rebuilding.check_slots(list(given), *slots)
     limit = args.INT32_MAX // batch if isinstance(batch, int) and batch else args.INT32_MAX
     max_input_length = args.static_int("max_input_length", max_input_length, 1, limit)
     offsets = output_padding_offset
@@ -241,16 +242,16 @@ def _rebuild(
     max_input_length: int,
     implementation: Implementation,
 ) -> Array:
-    batch = cum_offsets.shape[0]
-    starts = jnp.arange(batch, dtype=np.int32) * max_input_length - args.to_int32(cum_offsets)
-    if offsets is None:
-        return packing.rebuild(tmp_out, *slots, starts, False, batch, implementation).tokens
-    lengths, encoder_lengths, decoder_lengths = map(args.to_int32, slots)
-    found = Slots.of(lengths, encoder_lengths, decoder_lengths, starts)
-    row = jnp.arange(offsets.shape[0], dtype=np.int32)
-    total = tmp_out.shape[0]
-    sources = found.sources(total, *jnp.divmod(row + args.to_int32(offsets), max_input_length))
-    return _take_rows(tmp_out, jnp.where(row < found.offsets[-1], sources, total), implementation)
+    data, wrap = through_key_data(tmp_out)
+    names = "lengths", "encoder_lengths", "decoder_lengths", "slot_offsets", "row_offsets"
+    tables = jax.tree.map(args.to_int32, [*slots, cum_offsets, offsets])
+    results = rebuild_by_offsets_op(
+        {"x": data, **dict(zip(names, tables, strict=True))},
+        batch_ndim=0,
+        implementation=implementation,
+        max_length=max_input_length,
+    )
+    return wrap(results["rows"])
 
 
 def sparse_attention(

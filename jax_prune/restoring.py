@@ -45,12 +45,8 @@ def restore_tokens(
     _check_indices(indices, length, axis)
     tokens = read_tokens("tokens", tokens, indices.shape, "the shape of indices")
 
-    fill = args.read("fill_value", fill_value)
-    if fill.ndim:
-        raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
     # The row copy writes zeros by itself. Any other value costs a second pass.
-    is_zero = args.on_host(fill) and not any(fill.tobytes())
-    fills = [None if is_zero else _fill_for(leaf, fill) for leaf in jax.tree.leaves(tokens)]
+    fills = [args.fill_value(fill_value, leaf) for leaf in jax.tree.leaves(tokens)]
     return _restore_tokens(tokens, indices, fills, length, axis, implementation)
 
 
@@ -61,16 +57,6 @@ def _check_indices(indices: args.Input, length: int, axis: int) -> None:
         repeated = rising[..., 1:][(np.diff(rising) == 0) & (rising[..., 1:] < length)]
         if repeated.size:
             raise ValueError(f"indices must be distinct along axis {axis}, got {repeated[0]} twice")
-
-
-def _fill_for(leaf: args.Input, fill: args.Input) -> args.Input:
-    """`fill` in the dtype of `leaf`. It may be rounded only to a float."""
-    dtype = through_key_data(leaf)[0].dtype
-    with np.errstate(invalid="ignore", over="ignore"):
-        converted = fill.astype(dtype)
-    if args.on_host(fill) and not jnp.issubdtype(dtype, jnp.inexact) and converted != fill:
-        raise ValueError(f"fill_value must fit tokens of {dtype}, got {fill}")
-    return converted
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))

@@ -126,6 +126,34 @@ def rows_at(tokens, sources):
     return rows
 
 
+def rows_put_back(rows, sources, length):
+    """The transpose of `rows_at`, for distinct sources."""
+    tokens = np.zeros((length, *rows.shape[1:]), rows.dtype)
+    for row, source in zip(rows, sources, strict=True):
+        if source is not None:
+            tokens[source] = row
+    return tokens
+
+
+def pack(x, mask, size, fill=0):
+    """The tokens, segments, positions and offsets."""
+    segment_ids, positions = np.nonzero(mask)[0], (mask.cumsum(1) - 1)[mask]
+
+    def resized(values, fill):
+        tail = np.full((size, *values.shape[1:]), fill, values.dtype)
+        return np.concatenate([values, tail])[:size]
+
+    labels = resized(segment_ids, -1), resized(positions, -1), np.append(0, mask.sum(1).cumsum())
+    return resized(x[mask], fill), *(label.astype(np.int32) for label in labels)
+
+
+def unpack(tokens, mask, fill=0, beyond=np.nan):
+    x = np.full(mask.shape + tokens.shape[1:], fill, tokens.dtype)
+    missing = np.full((max(mask.sum() - len(tokens), 0), *tokens.shape[1:]), beyond)
+    x[mask] = np.concatenate([tokens[: mask.sum()], missing.astype(tokens.dtype)])
+    return x
+
+
 def rank_attention(x, table, kernel, d_out):
     """The output, and the gradients for x and the kernel."""
     x, kernel, d_out = (np.asarray(a).astype(np.float64) for a in (x, kernel, d_out))

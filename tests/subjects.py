@@ -138,6 +138,18 @@ SUBJECTS = {
     "rebuild_padding": Subject(
         _rebuild, (9, 2), lambda rng: rng.integers(0, 4, (BATCH, 3), np.int32), ("rebuild_padding",)
     ),
+    "pack": Subject(
+        lambda x, mask, how: jp.pack(x, mask, size=9, fill_value=2, implementation=how).tokens,
+        (3, 5, 2),
+        lambda rng: rng.random((BATCH, 3, 5)) < 0.5,
+        ("pack",),
+    ),
+    "unpack": Subject(
+        lambda x, lengths, how: jp.unpack(x, lengths, 3, implementation=how),
+        (9, 2),
+        lambda rng: rng.integers(0, 4, (BATCH, 3), np.int32),
+        ("unpack",),
+    ),
     "rank_attention": Subject(
         _rank,
         (2, 2, 3, 4),

@@ -46,7 +46,6 @@ def test_vmap_adds_no_custom_call_and_no_loop(rng, name):
     [
         ("attention_by_query", "sparse_attention_grad"),
         ("rank_attention", "rank_attention_grad"),
-        ("rebuild_padding", "take_rows"),
         ("prune_tokens", "take_rows"),
         ("restore_tokens", "take_rows"),
     ],
@@ -55,6 +54,27 @@ def test_gradients_take_kernels(rng, name, backward):
     subject = SUBJECTS[name]
     text = lowered(with_gradient(subject.bound("native")), *example(subject.draw(rng), 0))
     assert custom_calls(text) == sorted([*subject.kernels, backward])
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("name", "backward"),
+    [("pack", "unpack"), ("unpack", "pack"), ("rebuild_padding", "rebuild_padding")],
+)
+def test_the_gradient_of_a_packed_copy_is_one_copy(rng, name, backward):
+    subject = SUBJECTS[name]
+    x, other = example(subject.draw(rng), 0)
+
+    def gradient(x, other):
+        rows, pull = jax.vjp(lambda x: subject.function(x, other, None), x)
+        return pull(jax.numpy.ones_like(rows))
+
+    text = lowered(gradient, x, other)
+    assert custom_calls(text) == [backward]
+    assert "scatter" not in text
+    assert not re.search(
+        r"scatter.*\n.*\n.*stablehlo\.add", lowered(gradient, x, other, platform="tpu")
+    )
 
 
 @on_linux

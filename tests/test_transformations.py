@@ -59,7 +59,8 @@ def test_export_with_a_symbolic_batch(rng, subject, implementation):
     arguments = subject.draw(rng)
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), arguments)
-    names = {*subject.kernels, *(f"{name}_grad" for name in subject.kernels), "take_rows"}
+    names = {*subject.kernels, *(f"{name}_grad" for name in subject.kernels)}
+    names |= {"take_rows", "pack", "unpack"}  # the transposes of row copies
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_prune_{name}") for name in names]
     exported = jax.export.export(function, disabled_checks=allowed)(*shapes)
     assert_trees_close(exported.call(*arguments), function(*arguments))

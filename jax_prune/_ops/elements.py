@@ -56,7 +56,7 @@ def order_keys(x: Array, largest: bool = False) -> Array:
     return ~keys if largest else keys
 
 
-def gather(x: Array, indices: Array, beyond: np.ndarray, negative: np.ndarray) -> Array:
+def gather(x: Array, indices: Array, beyond: np.ndarray | Array, negative: np.ndarray) -> Array:
     """`x[indices]` bit for bit, with a constant for each kind of index outside `x`."""
     if jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits >= 8:
         # XLA may widen small floats on their way, which changes the payload of a NaN.
