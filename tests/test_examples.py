@@ -100,8 +100,17 @@ def test_cache_eviction():
     assert len(re.findall(r" [01] +[01]\n", printed)) == 5
 
 
+def test_serving_step():
+    printed = run(
+        "examples/serving_step.py", "--random-weights=tiny", "--prompts=4", "--longest=40"
+    )
+    _, packed, not_reset, speculative = map(float, re.findall(r"\S+e[-+]\d+$", printed, re.M))
+    assert max(packed, speculative) < 0.02 < 0.5 < not_reset, printed  # a GPU takes TF32
+    assert re.search(r"^idle +0 +0 +0 nonzero.*\nstopped +2 +2 +0 nonzero", printed, re.M), printed
+
+
 def test_benchmarks_agree_with_their_peers():
     if jax.default_backend() == "gpu":
         pytest.importorskip("torch", reason="its profiler takes the times")
     table = run("-m", "benchmarks", "--smoke", "--peers", "jax")
-    assert len(re.findall(r"\| [\d.]+x \|", table)) == 13
+    assert len(re.findall(r"\| [\d.]+x \|", table)) == 14
