@@ -13,6 +13,7 @@ from jax_prune._core.define import define
 from jax_prune._core.operation import Operation
 from jax_prune._ops import slots
 from jax_prune._ops.elements import invalid_marker
+from jax_prune._ops.take_rows import invert_indices
 
 _PLACES_PER_SLOT = 16  # of a mask, in the kernel
 
@@ -37,14 +38,9 @@ def _runs(lengths: Array, seq: int) -> slots.Runs:
     return slots.Runs(slots.Side(seq), slots.Side(counts), counts, (lengths < 0) | (lengths > seq))
 
 
-def _tokens_before(mask: Array) -> Array:
-    """For each place of the flat mask. Short sums along each axis beat one long sum."""
-    within_row = jnp.cumsum(mask, 1, np.int32) - mask.astype(np.int32)
-    return (_offsets(mask)[:-1, None] + within_row).ravel()
-
-
-def _offsets(mask: Array) -> Array:
-    return jnp.cumsum(jnp.pad(mask.sum(1, np.int32), (1, 0)), dtype=np.int32)
+def _packed_rows(mask: Array) -> Array:
+    """The row of each place of the flat mask that holds a token."""
+    return jnp.cumsum(mask.ravel(), dtype=np.int32) - 1
 
 
 def _pack(x: Array, lengths: Any, mask: Any, size: int, seq: int) -> Arrays:
@@ -54,10 +50,8 @@ def _pack(x: Array, lengths: Any, mask: Any, size: int, seq: int) -> Arrays:
         sources = runs.sources(places, size)
         offsets = runs.result.starts(lengths.shape[0]).astype(np.int32)
     else:
-        rows = jnp.where(mask.ravel(), _tokens_before(mask), size)
-        place = jnp.arange(places, dtype=np.int32)
-        sources = jnp.full(size, places, np.int32).at[rows].set(place, mode="drop")
-        offsets = _offsets(mask)
+        sources = invert_indices(jnp.where(mask.ravel(), _packed_rows(mask), size), size)
+        offsets = jnp.cumsum(jnp.pad(mask.sum(1, np.int32), (1, 0)), dtype=np.int32)
     segment_ids = sources // jnp.maximum(seq, 1).astype(np.int32)
     positions = jnp.arange(size, dtype=np.int32) - jnp.take(offsets, segment_ids, mode="clip")
     is_token = (sources >= 0) & (sources < places)
@@ -74,7 +68,7 @@ def _unpack(x: Array, lengths: Any, mask: Any, size: int, seq: int) -> Arrays:
     total = x.shape[0]
     if mask is None:
         return {"sources": _runs(lengths, seq).transposed().sources(total, size)}
-    return {"sources": jnp.where(mask.ravel(), slots.within(_tokens_before(mask), total), total)}
+    return {"sources": jnp.where(mask.ravel(), slots.within(_packed_rows(mask), total), total)}
 
 
 def _portable(

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
 from jax_prune._core.define import define
 from jax_prune._ops import slots
+from jax_prune._ops.take_rows import invert_indices
 
 
 def rows_per_slot(lengths: Any, encoder_lengths: Any) -> Any:
@@ -40,9 +41,12 @@ def _portable(
 ) -> Arrays:
     batch = step["lengths"].shape[0]
     runs = step_runs(**step, speculative=speculative)
-    runs = runs.transposed() if transposed else runs
+    if transposed:  # a step has far fewer rows than tokens, so it is the rows that search
+        sources = invert_indices(runs.sources(size, x.shape[0]), size)
+    else:
+        sources = runs.sources(x.shape[0], size)
     return {
-        "rows": slots.copy_sources(x, runs.sources(x.shape[0], size), linear=linear),
+        "rows": slots.copy_sources(x, sources, linear=linear),
         "count": runs.result.starts(batch)[-1].astype(np.int32),
     }
 

@@ -21,12 +21,20 @@ _COMPARED_SLOTS = 32
 _SLOTS_OF_A_BLOCK = 0  # TUNE 2048  # what a block of the kernel sums for itself
 
 
+def _are_few(slots: int) -> bool:
+    return not jax.export.is_symbolic_dim(slots) and slots <= _COMPARED_SLOTS
+
+
 def as_counts(lengths: Array) -> Array:
     return jnp.minimum(lengths.astype(np.uint32), LOST)
 
 
 def running_sum(counts: Array) -> Array:
     """The sum before each count, and then the total. From the first that reaches LOST, all do."""
+    slots = counts.shape[0]
+    if _are_few(slots):  # one fusion instead of several
+        earlier = jnp.where(np.tri(slots + 1, slots, -1, bool), counts[None], np.uint32(0))
+        return lax.reduce(earlier, np.uint32(0), lambda a, b: a + lax.min(b, LOST - a), [1])
     sums = jnp.cumsum(jnp.pad(counts, (1, 0)), dtype=np.uint32)
     place = jnp.arange(sums.shape[0], dtype=np.int32)
     return jnp.where(place < jnp.where(sums < LOST, sums.shape[0], place).min(), sums, LOST)
@@ -65,21 +73,20 @@ class Runs(NamedTuple):
         if slots == 0 or (self.result.is_even and self.result.extent == 0):
             return jnp.full(size, length, np.int32)
         starts = self.result.starts(slots)
-        row = jnp.arange(size, dtype=np.int32)
-        if self.result.is_even:
-            slot = lax.div(row, jnp.asarray(self.result.extent, np.int32))
-        else:
-            slot = _slot_of(row.astype(np.uint32), starts[1:])
+        row = jnp.arange(size, dtype=np.uint32)
         first = jnp.minimum(self.source.starts(slots)[:-1] + self.source.skip, LOST)
-        # One gather finds all that a row needs to know of its slot.
         table = [
             jnp.where(self.is_bad, starts[:-1], starts[:-1] + self.result.skip),
             jnp.where(self.is_bad, LOST, self.copied),
             jnp.where(self.is_bad, LOST, first),
         ]
-        begin, count, first = jnp.take(jnp.stack(table, 1), slot, 0, mode="clip").T
-        step = row.astype(np.uint32) - begin
-        is_copied = (step < count) & (row.astype(np.uint32) < starts[-1])
+        if self.result.is_even and size == slots * self.result.extent:
+            begin, count, first = (jnp.repeat(column, self.result.extent) for column in table)
+        else:  # one gather finds all that a row needs to know of its slot
+            slot = _slot_of(row, starts[1:])
+            begin, count, first = jnp.take(jnp.stack(table, 1), slot, 0, mode="clip").T
+        step = row - begin
+        is_copied = (step < count) & (row < starts[-1])
         return jnp.where(is_copied, within(first + step, length), length)
 
 
@@ -96,7 +103,7 @@ def _slot_of(rows: Array, ends: Array) -> Array:
         numbers = jnp.arange(1, slots + 1, dtype=np.int32)
         places = jnp.minimum(ends, LOST - 1).astype(np.int32)
         return lax.cummax(jnp.zeros(rows.shape, np.int32).at[places].max(numbers, mode="drop"))
-    method = "compare_all" if slots <= _COMPARED_SLOTS else "scan_unrolled"
+    method = "compare_all" if _are_few(slots) else "scan_unrolled"
     return jnp.searchsorted(ends, rows, side="right", method=method)
 
 
