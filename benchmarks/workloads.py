@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from jax.numpy import bfloat16, float16, float32
+from jax.numpy import bfloat16, float16, float32, int32
 
 from benchmarks import patterns
 from benchmarks.attention import BuildPattern, SparseAttention
 from benchmarks.case import Workload
 from benchmarks.merging import MergeTokens
-from benchmarks.packing import RebuildPadding
+from benchmarks.packing import Packing, RebuildPadding
 from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, band, uniform
 from benchmarks.qk_scores import CacheScores, ScoresFromQK
 from benchmarks.ranking import RankAttention
@@ -23,6 +23,11 @@ Scale = Literal["gpu", "cpu", "smoke"]
 
 _DOCUMENTS = (4, 4096, 12, 64)
 _CITATIONS = (1, 169_343, 8, 32)
+# Padded shapes, and their valid tokens.
+_SENTENCES = (64, 512, 768), 18_419
+_PROMPTS = (32, 2048, 4096), 30_519
+_QUERIES = (100_000, 16, 128), 800_000
+_IDS = (100_000, 128), 6_400_000
 
 _GPU: dict[str, Sequence[Workload]] = {
     "kthvalue": [
@@ -135,6 +140,33 @@ _GPU: dict[str, Sequence[Workload]] = {
         RebuildPadding(256, 7168, speculative=True, target_us=10),
         RebuildPadding(2048, 8192, speculative=True, target_us=95),
     ],
+    "pack": [
+        Packing("pack", *_SENTENCES, target_us=21),
+        Packing("pack", *_SENTENCES, gradient=True, target_us=29),
+        Packing("unpack", *_SENTENCES, target_us=29),
+        Packing("unpack", *_SENTENCES, gradient=True, target_us=21),
+        Packing("pack", *_PROMPTS, target_us=180),
+        Packing("pack", *_PROMPTS, gradient=True, target_us=280),
+        Packing("unpack", *_PROMPTS, target_us=280),
+        Packing("unpack", *_PROMPTS, gradient=True, target_us=180),
+    ],
+    "other_packing": [
+        RebuildPadding(8, 4096, variant="through paddle"),
+        RebuildPadding(256, 7168, variant="through paddle"),
+        RebuildPadding(256, 7168, speculative=True, variant="through paddle"),
+        RebuildPadding(256, 7168, speculative=True, variant="gradient"),
+        RebuildPadding(100_000, 128, speculative=True),
+        Packing("last_tokens", *_SENTENCES),
+        Packing("pack", *_SENTENCES, mask=True),
+        Packing("unpack", *_SENTENCES, mask=True),
+        Packing("pack", *_SENTENCES, vmap=4),
+        Packing("pack", (64, 512, 767), 18_419),
+        Packing("pack", *_QUERIES),
+        Packing("unpack", *_QUERIES),
+        Packing("last_tokens", *_QUERIES),
+        Packing("pack", *_IDS, int32, mask=True),
+        Packing("unpack", *_IDS, int32),
+    ],
     "rank_attention": [
         RankAttention(2048, 128, 64, 3, target_us=6),
         RankAttention(2048, 128, 64, 3, backward=True, target_us=20),
@@ -197,6 +229,11 @@ _CPU: dict[str, Sequence[Workload]] = {
         RebuildPadding(64, 4096),
         RebuildPadding(64, 4096, speculative=True),
     ],
+    "pack": [
+        Packing(function, (16, 256, 768), 2048, float32, mask, gradient)
+        for function in ("pack", "unpack")
+        for mask, gradient in ((False, False), (True, False), (False, True))
+    ],
     "rank_attention": [
         RankAttention(2048, 128, 64, 3),
         RankAttention(2048, 128, 64, 3, backward=True),
@@ -233,10 +270,11 @@ _SMOKE: dict[str, Sequence[Workload]] = {
     ],
     "sparse_attention": [SparseAttention(uniform(0.1), (2, 128, 2, 16), float32, backward=True)],
     "rebuild_padding": [RebuildPadding(16, 24, speculative=True)],
+    "pack": [Packing("pack", (5, 9, 3), 20, gradient=True)],
     "rank_attention": [RankAttention(50, 8, 4, 3, backward=True)],
     "distributions": [TopK((5, 301), 7)],
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-EXTRAS = ["distributions", "other_patterns", "long_windows", "vit"]
+EXTRAS = ["distributions", "other_patterns", "long_windows", "other_packing", "vit"]
 OPERATORS = [name for name in _GPU if name not in EXTRAS]

@@ -35,6 +35,8 @@ class Kernel:
     attributes: Callable[..., dict[str, Any]] | None = None
     # (module, examples, **one example's operands, **options) -> bytes for each example.
     scratch: Callable[..., int] | None = None
+    # Whether `scratch` can compute with an example's symbolic sizes.
+    takes_symbolic_sizes: bool = False
     # (platform, operands, call) -> whether XLA is faster. Never asked about symbolic shapes.
     loses_to_xla: Callable[[str, Arrays, Call], bool] | None = None
     # (**one example's operands, **options) -> why the handlers cannot take them, if so.
@@ -43,8 +45,10 @@ class Kernel:
     def refusal(self, operands: Arrays, call: Call) -> str | None:
         example = call.examples(operands)
         options = (value for _, value in call.options)
-        if self.scratch and (
-            _is_symbolic(*example.values()) or any(map(jax.export.is_symbolic_dim, options))
+        if (
+            self.scratch
+            and not self.takes_symbolic_sizes
+            and (_is_symbolic(*example.values()) or any(map(jax.export.is_symbolic_dim, options)))
         ):
             return "it needs to know the size of all but the batch axes"
         return self.refuses(**example, **dict(call.options)) if self.refuses else None
