@@ -70,6 +70,8 @@ struct BatchMap {
   static constexpr int kMaxAxes = 6;
   struct Axis {
     int64_t stride = 0, size = 1;
+
+    bool operator==(const Axis&) const = default;
   };
 
   int last = 0;
@@ -90,6 +92,8 @@ struct BatchMap {
     }
     return offset + example * axes[last].stride;
   }
+
+  bool operator==(const BatchMap& other) const { return std::ranges::equal(axes, other.axes); }
 
   // Adds a slower axis. Axes that continue each other become one, which spares a division.
   void add_axis(int64_t size, int64_t stride) {
@@ -129,6 +133,8 @@ struct Groups {
   int64_t count = 1, members = 1;
   BatchMap first, member_offset;
 
+  bool operator==(const Groups&) const = default;
+
   // Each example on its own.
   static Groups singles(int64_t examples) {
     Groups groups{examples};
@@ -150,6 +156,16 @@ struct Groups {
 struct Scratch {
   char* data = nullptr;
   int64_t bytes = 0;
+
+  // Cuts an array off the front. If it does not fit, `bytes` becomes negative.
+  template <class T>
+  T* take(int64_t count) {
+    T* taken = reinterpret_cast<T*>(data);
+    const int64_t size = round_up(count * sizeof(T), 16);
+    bytes -= size;
+    if (bytes >= 0) data += size;
+    return taken;
+  }
 };
 
 // Calls `visit` with a value of the unsigned type that has `bytes` bytes.

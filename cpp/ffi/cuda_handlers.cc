@@ -20,7 +20,25 @@ cuda::RowCopy read_row_copy(const Call& call) {
   copy.marker[1] = call.option<int64_t>("marker_high");
   copy.x = call.tensor("x", Element::any(), {kAny, kAny});
   copy.rows = call.tensor("rows", Element::of(copy.x), {kAny, copy.x.size[1]});
+  copy.fill = call.optional("fill", Element::of(copy.x), {});
   return copy;
+}
+
+cuda::Packing read_packing(const Call& call, const Tensor& padded) {
+  cuda::Packing p;
+  p.lengths = call.optional("lengths", Element::int32(), {kAny});
+  if (!p.lengths) p.mask = call.tensor("mask", Element::boolean(), {kAny, kAny});
+  p.batch = (p.lengths ? p.lengths : p.mask).size[0];
+  p.seq = p.lengths ? padded.size[0] / std::max<int64_t>(p.batch, 1) : p.mask.size[1];
+  require(p.batch * p.seq == padded.size[0], "the padded rows must fill the batch");
+  p.scratch = call.scratch();
+  return p;
+}
+
+cuda::ServingStep read_serving_step(const Call& call) {
+  const Tensor lengths = call.tensor("lengths", Element::int32(), {kAny});
+  return {lengths, call.tensor("encoder_lengths", Element::int32(), {lengths.size[0]}),
+          call.tensor("decoder_lengths", Element::int32(), {lengths.size[0]})};
 }
 
 // `result` names the output or its cotangent.
@@ -63,17 +81,37 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
   cuda::prune_tokens(copy, p, stream);
 }
 
-void rebuild_padding(const Call& call, cudaStream_t stream) {
+void pack(const Call& call, cudaStream_t stream) {
   const cuda::RowCopy copy = read_row_copy(call);
-  cuda::ServingStep step{call.option<bool>("speculative")};
-  step.lengths = call.tensor("lengths", Element::int32(), {kAny});
-  const int64_t batch = step.lengths.size[0];
-  step.encoder_lengths = call.tensor("encoder_lengths", Element::int32(), {batch});
-  step.decoder_lengths = call.tensor("decoder_lengths", Element::int32(), {batch});
-  step.starts = call.optional("starts", Element::int32(), {batch});
-  step.sources = call.tensor("sources", Element::int32(), {copy.rows.size[0]});
-  step.count = call.tensor("count", Element::int32(), {});
-  cuda::rebuild_padding(copy, step, stream);
+  cuda::Packing p = read_packing(call, copy.x);
+  p.offsets = call.optional("offsets", Element::int32(), {p.batch + 1});
+  if (p.offsets) {
+    p.segment_ids = call.tensor("segment_ids", Element::int32(), {copy.rows.size[0]});
+    p.positions = call.tensor("positions", Element::int32(), {copy.rows.size[0]});
+  }
+  cuda::pack(copy, p, stream);
+}
+
+void unpack(const Call& call, cudaStream_t stream) {
+  const cuda::RowCopy copy = read_row_copy(call);
+  cuda::unpack(copy, read_packing(call, copy.rows), stream);
+}
+
+void rebuild_padding(const Call& call, cudaStream_t stream) {
+  cuda::Rebuilding p{call.option<bool>("speculative"), call.option<bool>("transposed")};
+  p.step = read_serving_step(call);
+  p.count = call.tensor("count", Element::int32(), {});
+  p.scratch = call.scratch();
+  cuda::rebuild_padding(read_row_copy(call), p, stream);
+}
+
+void rebuild_by_offsets(const Call& call, cudaStream_t stream) {
+  const cuda::RowCopy copy = read_row_copy(call);
+  cuda::PaddingOffsets p{call.option<int64_t>("max_length"), read_serving_step(call)};
+  p.slot_offsets = call.tensor("slot_offsets", Element::int32(), {p.step.lengths.size[0]});
+  p.row_offsets = call.optional("row_offsets", Element::int32(), {copy.rows.size[0]});
+  p.sources = call.tensor("sources", Element::int32(), {copy.rows.size[0]});
+  cuda::rebuild_by_offsets(copy, p, stream);
 }
 
 void token_scores(const Call& call, cudaStream_t stream) {

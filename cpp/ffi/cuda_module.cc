@@ -25,7 +25,10 @@ nb::dict handlers() {
   all["top_k"] = capsule<top_k>();
   all["take_rows"] = capsule<take_rows>();
   all["prune_tokens"] = capsule<prune_tokens>();
+  all["pack"] = capsule<pack>();
+  all["unpack"] = capsule<unpack>();
   all["rebuild_padding"] = capsule<rebuild_padding>();
+  all["rebuild_by_offsets"] = capsule<rebuild_by_offsets>();
   all["token_scores"] = capsule<token_scores>();
   all["token_scores_from_qk"] = capsule<token_scores_from_qk>();
   all["sparse_attention"] = capsule<sparse_attention>();

@@ -1,17 +1,19 @@
 """Sums, for each item, its neighbours' features times the weights of the two ranks."""
 
-import math
 from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_prune._core.batch import Arrays, Call, Shapes
+from jax_prune._core.batch import Arrays, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
+
+_PARTIAL_SUMS_BYTES = 2**25
 
 
 def read_table(rank_offset: Any) -> tuple[Any, Any, Any, Any]:
@@ -51,29 +53,29 @@ def _shapes(*, x: ShapeDtypeStruct, kernel: ShapeDtypeStruct, **_: Any) -> Shape
     return {"out": ShapeDtypeStruct((x.shape[0], kernel.shape[3]), x.dtype)}
 
 
+def _sorting_scratch(_module: ModuleType, _examples: int, *, x: ShapeDtypeStruct, **_: Any) -> int:
+    return 6 * x.shape[0]
+
+
 def _gradient_scratch(
-    _module: ModuleType, _examples: int, *, x: ShapeDtypeStruct, d_out: ShapeDtypeStruct, **_: Any
+    module: ModuleType, examples: int, *, x: ShapeDtypeStruct, d_out: ShapeDtypeStruct, **_: Any
 ) -> int:
     """The handler splits the kernel's gradient into as many partial sums as fit into this."""
-    return (x.size + d_out.size) * x.dtype.itemsize // 2
-
-
-def _loses_to_xla(_platform: str, operands: Arrays, call: Call) -> bool:
-    """XLA multiplies for every own rank, but does so faster on tensor cores, or for few items."""
-    x, precision = operands["x"], dict(call.options)["precision"]
-    takes_tensor_cores = x.dtype.itemsize < (4 if precision == "HIGHEST" else 8)
-    return takes_tensor_cores or math.prod(call.batch_shape(operands)) * x.shape[-2] < 2**14
+    # A 16-bit x has spent its share on a gradient in float32.
+    room = 2 * (d_out.size + (x.size if x.dtype.itemsize > 2 else 0)) * x.dtype.itemsize
+    enough = _sorting_scratch(module, examples, x=x) + _PARTIAL_SUMS_BYTES // examples
+    return jax.core.min_dim(room, enough)
 
 
 rank_attention_op = define(
     "rank_attention",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(loses_to_xla=_loses_to_xla),
+    kernel=Kernel(scratch=_sorting_scratch, takes_symbolic_sizes=True),
     gradient_kernel=Kernel(
         sums=("d_kernel",),
         accumulates=("d_x",),
         scratch=_gradient_scratch,
-        loses_to_xla=_loses_to_xla,
+        takes_symbolic_sizes=True,
     ),
 )

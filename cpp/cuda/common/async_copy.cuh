@@ -20,7 +20,15 @@ __device__ void start_copy(uint32_t address, const void* from, bool exists) {
   }
 }
 
-// Waits for those of this thread.
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's last `kPending` groups.
+template <int kPending>
+__device__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits for all of this thread's.
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace jax_prune::cuda

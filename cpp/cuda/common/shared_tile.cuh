@@ -1,4 +1,4 @@
-// 64 gathered rows of a matrix in shared memory, laid out for the tensor cores.
+// Gathered rows of a matrix in shared memory, laid out for the tensor cores.
 #pragma once
 
 #include "cuda/common/async_copy.cuh"
@@ -12,7 +12,7 @@ constexpr int kTileRows = 64, kTileThreads = 128;
 
 __device__ inline uint32_t tile_thread() { return threadIdx.x % kTileThreads; }
 
-// One example of a tensor with two axes, whose rows are aligned to 16 bytes.
+// One example of a tensor with two axes. Its rows are aligned to 16 bytes, unless a use says not.
 template <class T>
 struct alignas(16) Matrix {
   char* data;
@@ -23,6 +23,15 @@ struct alignas(16) Matrix {
       : data(reinterpret_cast<char*>(tensor.example<T>(example))),
         stride(tensor.stride[0] * sizeof(T)),
         row_bytes(tensor.size[1] * sizeof(T)) {}
+
+  __device__ Matrix(void* data, uint32_t width)
+      : data(static_cast<char*>(data)), stride(width * sizeof(T)), row_bytes(stride) {}
+
+  __device__ int width() const { return row_bytes / static_cast<int>(sizeof(T)); }
+
+  __device__ bool is_aligned_to(int bytes) const {
+    return (reinterpret_cast<uintptr_t>(data) | stride) % bytes == 0;
+  }
 
   __device__ Matrix from(int column) const {
     Matrix rest = *this;
@@ -38,16 +47,16 @@ struct alignas(16) Matrix {
 
 // Rows wider than 128 bytes are cut into panels. Within a panel, 16-byte chunks are swizzled, so
 // that eight rows of one column fall into different banks.
-template <class T, int kWidth>
+template <class T, int kWidth, int kRows = kTileRows>
 struct SharedTile {
-  static constexpr int kRowBytes = kWidth * sizeof(T), kBytes = kTileRows * kRowBytes;
+  static constexpr int kRowBytes = kWidth * sizeof(T), kBytes = kRows * kRowBytes;
   static constexpr int kPitch = kRowBytes < 128 ? kRowBytes : 128;
-  static constexpr int kPanels = kRowBytes / kPitch, kPanelBytes = kTileRows * kPitch;
+  static constexpr int kPanels = kRowBytes / kPitch, kPanelBytes = kRows * kPitch;
   static_assert(kPitch == 64 || kPitch == 128, "wgmma has no other swizzle that is used here");
 
   // A thread moves one chunk of each panel in each of a few rows.
   static constexpr int kChunk = kVectorBytes / sizeof(T), kRowThreads = kPitch / kVectorBytes;
-  static constexpr int kPassRows = kTileThreads / kRowThreads, kPasses = kTileRows / kPassRows;
+  static constexpr int kPassRows = kTileThreads / kRowThreads, kPasses = kRows / kPassRows;
   using OwnRows = Vector<uint32_t, kPasses>;
 
   // A matrix, as this thread reads its chunks.
@@ -76,8 +85,8 @@ struct SharedTile {
 
   // Whole panels, from `column` on.
   template <int kCount>
-  __device__ SharedTile<T, kCount> columns(int column) const {
-    return {address + column * static_cast<uint32_t>(sizeof(T)) * kTileRows};
+  __device__ SharedTile<T, kCount, kRows> columns(int column) const {
+    return {address + column * static_cast<uint32_t>(sizeof(T)) * kRows};
   }
 
   __device__ static uint32_t offset(uint32_t row, uint32_t byte) {
@@ -105,6 +114,50 @@ struct SharedTile {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) rows[pass] = first + own_row(pass);
     gather(from, rows, own);
+  }
+
+  // Like `gather`, for the rows `row_at(r)` of a matrix with `count` rows at any addresses.
+  template <class RowAt>
+  __device__ void gather_unaligned(Matrix<T> from, uint32_t count, RowAt row_at) const {
+    constexpr int kChunks = kPasses * kPanels, kAtOnce = 4;
+    const auto shared_chunk = [&](int i) {
+      return address + own_offset() + i / kPanels * kPassRows * kPitch + i % kPanels * kPanelBytes;
+    };
+    // Where chunk i begins, and how many of its bytes exist.
+    const auto source_chunk = [&](int i, int& bytes) {
+      const uint32_t row = row_at(own_row(i / kPanels));
+      const int byte = i % kPanels * kPitch + own_byte();
+      bytes = row < count ? from.row_bytes - byte : 0;
+      return from.data + byte + uint64_t{row} * from.stride;
+    };
+    int bytes;
+    if (sizeof(T) >= 4 || from.is_aligned_to(4)) {
+#pragma unroll kAtOnce
+      for (int i = 0; i < kChunks; ++i) {
+        const char* source = source_chunk(i, bytes);
+#pragma unroll
+        for (int b = 0; b < kVectorBytes; b += 4) {
+          start_copy<4>(shared_chunk(i) + b, source + b, b < bytes);
+        }
+      }
+    } else if constexpr (sizeof(T) == 2) {
+#pragma unroll 1
+      for (int first = 0; first < kChunks; first += kAtOnce) {
+        uint32_t halves[kAtOnce][kVectorBytes / 2];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const auto* source = reinterpret_cast<const uint16_t*>(source_chunk(first + i, bytes));
+#pragma unroll
+          for (int h = 0; h < kVectorBytes / 2; ++h)
+            halves[i][h] = 2 * h < bytes ? __ldg(source + h) : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const auto word = [&](int w) { return halves[i][2 * w] | halves[i][2 * w + 1] << 16; };
+          *shared_pointer<uint4>(shared_chunk(first + i)) = {word(0), word(1), word(2), word(3)};
+        }
+      }
+    }
   }
 
   // Call this once this thread's copies have arrived.

@@ -116,8 +116,8 @@ __device__ void start_product(TileSums<kTileRows>& sums, SharedTile<T, kWidth> a
 #pragma unroll
     for (int byte = 0; byte < Tile::kRowBytes; byte += 32) {
       const int offset = byte / Tile::kPitch * Tile::kPanelBytes + byte % Tile::kPitch;
-      wgmma::multiply_transposed<T>(sums.items, wgmma::advance(left, offset),
-                                    wgmma::advance(right, offset), byte > 0);
+      wgmma::multiply<T>(sums.items, wgmma::advance(left, offset), wgmma::advance(right, offset),
+                         byte > 0);
     }
     wgmma::end_group();
   } else {

@@ -57,15 +57,18 @@ __device__ void wait() {
   FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define PRODUCT(shape, type) "wgmma.mma_async.sync.aligned." shape ".f32." type "." type
 
-// sums[64 x 64] = a[64 x 32 bytes] * b[64 x 32 bytes]^T, plus the old sums if `adds`.
-template <class T>
-__device__ void multiply_transposed(float* sums, uint64_t a, uint64_t b, bool adds) {
+// sums[64 x 64] = a[64 x 32 bytes] * b[64 x 32 bytes]^T, plus the old sums if `adds`. A 16-bit
+// factor may lie transposed.
+template <class T, bool kTransposedA = false, bool kTransposedB = false>
+__device__ void multiply(float* sums, uint64_t a, uint64_t b, bool adds) {
+  static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
 #define MULTIPLY(shape, type, order)                                                          \
   WGMMA_ASM("{.reg .pred adds; setp.ne.b32 adds, %34, 0;" PRODUCT(                            \
                 shape, type) " {" FIRST_32 "}, %32, %33, adds, 1, 1" order ";}" : SUMS_16(0), \
-            SUMS_16(16) : "l"(a), "l"(b), "r"(int{adds}))
-  if constexpr (std::is_same_v<T, __half>) MULTIPLY("m64n64k16", "f16", ", 0, 0");
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) MULTIPLY("m64n64k16", "bf16", ", 0, 0");
+            SUMS_16(16) : "l"(a), "l"(b), "r"(int{adds}), "n"(int{kTransposedA}),             \
+            "n"(int{kTransposedB}))
+  if constexpr (std::is_same_v<T, __half>) MULTIPLY("m64n64k16", "f16", ", %35, %36");
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) MULTIPLY("m64n64k16", "bf16", ", %35, %36");
   if constexpr (std::is_same_v<T, float>) MULTIPLY("m64n64k8", "tf32", "");
 #undef MULTIPLY
 }

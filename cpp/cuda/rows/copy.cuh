@@ -1,105 +1,180 @@
-// The one row copy. A Finder tells it where each row comes from, in the same launch:
-//
-//   void find(int64_t example, int64_t first, int count, bool leads, int32_t* sources)
-//
-// is called by a whole block and stores in shared memory the sources of rows first, first + 1, ...
-// Several blocks may ask for the same rows; exactly one of them `leads`.
+// The one row copy. A block takes a tile of the result, finds out where the tile's rows come from,
+// and hands that to a TileCopy.
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/common/numbers.cuh"
 #include "cuda/rows/rows.h"
 
 namespace jax_prune::cuda {
 
-constexpr int kCopyThreads = 256;
-constexpr int kMaxBlockRows = 2048;
+inline int64_t tune(const char* name, int64_t value) {  // TUNE
+  const char* text = getenv(name);                      // TUNE
+  return text ? atoll(text) : value;                    // TUNE
+}  // TUNE
 
-// A block copies `rows` x `units`, where a unit is the widest access that the rows' addresses
-// allow.
-struct CopyShape {
-  int rows, units;
-  uint32_t row_blocks, unit_blocks;
-  int64_t row_units;
-  Divisor by_units;
+constexpr int kCopyThreads = 256;
+constexpr int kUnitsInFlight = 4;  // for each thread
+constexpr int kMaxTileRows = 2048;
+
+// Sources that name no row.
+constexpr int32_t kFilled = INT32_MAX, kInvalid = -1;
+
+// A unit is the widest access that the rows' addresses allow.
+struct Tile {
+  uint32_t example, first_row, rows;
+  uint32_t row_tile, part;  // wide rows are cut into parts
+
+  // Of the tiles that share their rows, one writes what else is known about them.
+  __device__ bool leads() const { return part == 0; }
 };
 
-template <class Unit, class Finder>
-__global__ void __launch_bounds__(kCopyThreads)
-    copy_rows(const __grid_constant__ RowCopy copy, const __grid_constant__ Finder finder,
-              CopyShape shape) {
-  constexpr int kInFlight = 4;
-  __shared__ int32_t sources[kMaxBlockRows];
-  const uint32_t unit_block = blockIdx.x % shape.unit_blocks, rest = blockIdx.x / shape.unit_blocks;
-  const int64_t example = rest / shape.row_blocks;
-  const int64_t first_row = int64_t{rest % shape.row_blocks} * shape.rows;
-  const int64_t first_unit = int64_t{unit_block} * shape.units;
-  const int rows = min(int64_t{shape.rows}, copy.rows.size[0] - first_row);
-  const uint32_t units = min(int64_t{shape.units}, shape.row_units - first_unit);
+struct CopyPlan {
+  // `least_bytes` is the size at which a tile repays the search for its rows. It gives way where
+  // it would leave multiprocessors idle.
+  explicit CopyPlan(const RowCopy& copy, int64_t least_bytes = 0, int most_rows = kMaxTileRows)
+      : length(copy.x.size[0]),
+        count(copy.rows.size[0]),
+        from_stride(copy.x.stride[0] * copy.x.itemsize),
+        to_stride(copy.rows.stride[0] * copy.x.itemsize),
+        copy(copy) {
+    require(std::max(copy.x.size[0], copy.rows.size[0]) <= INT32_MAX, "too many rows");
+    // Every stride is a multiple of the row's width.
+    const int64_t row_bytes = copy.rows.size[1] * copy.x.itemsize;
+    const uint64_t offsets = sizeof(uint4) | row_bytes | reinterpret_cast<uintptr_t>(copy.x.data) |
+                             reinterpret_cast<uintptr_t>(copy.rows.data);
+    unit_bytes = offsets & -offsets;
+    require(unit_bytes >= copy.x.itemsize, "buffers must be aligned to their elements");
+    row_units = row_bytes / unit_bytes;
+    streams = tune("STREAM", 0);  // TUNE
 
-  const auto start_of = [&](const Tensor& tensor) {
-    char* bytes = static_cast<char*>(tensor.data) + tensor.batch(example) * tensor.itemsize;
-    return reinterpret_cast<Unit*>(bytes) + first_unit;
-  };
-  const int64_t from_stride = copy.x.stride[0] * copy.x.itemsize / sizeof(Unit);
-  const int64_t to_stride = copy.rows.stride[0] * copy.x.itemsize / sizeof(Unit);
-  const Unit* from = start_of(copy.x);
-  Unit* to = start_of(copy.rows) + first_row * to_stride;
-  Unit marker;
-  memcpy(&marker, copy.marker, sizeof(Unit));
-
-  finder.find(example, first_row, rows, unit_block == 0, sources);
-  __syncthreads();
-
-  const uint32_t total = rows * shape.units;
-  for (uint32_t first = threadIdx.x; first < total; first += kInFlight * kCopyThreads) {
-    Unit values[kInFlight];
-    const auto for_items = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t item = first + i * kCopyThreads, unit = item % shape.by_units;
-        if (item < total && unit < units) visit(values[i], item / shape.by_units, unit);
-      }
-    };
-    for_items([&](Unit& value, uint32_t row, uint32_t unit) {
-      const int32_t source = sources[row];
-      value = source < 0 ? marker : Unit{};
-      if (source >= 0 && source < copy.x.size[0]) value = from[source * from_stride + unit];
-    });
-    for_items([&](Unit value, uint32_t row, uint32_t unit) { to[row * to_stride + unit] = value; });
+    const int kBlocksPerMultiprocessor = tune("BPM", 4);
+    const int64_t width = std::max<int64_t>(row_units, 1), height = std::max<int64_t>(count, 1);
+    const int64_t busy_tiles = std::max<int64_t>(
+        kBlocksPerMultiprocessor * multiprocessors() / std::max<int64_t>(copy.examples, 1), 1);
+    const int64_t share = std::max<int64_t>(ceil_div(height * width, busy_tiles), kCopyThreads);
+    const int64_t most_units = std::clamp<int64_t>(
+        least_bytes / unit_bytes, kUnitsInFlight * kCopyThreads * tune("ROUNDS", 1), 1 << 20);
+    const int64_t cuts = std::max(ceil_div(width, most_units), width / share);
+    units = Divisor(ceil_div(width, cuts));
+    parts = Divisor(ceil_div(width, units.value()));
+    const int64_t rows =
+        std::clamp<int64_t>(std::min(ceil_div(share, width), most_units / width), 1, most_rows);
+    // Even with no row to copy, a kernel may have a count to report.
+    row_tiles = Divisor(ceil_div(height, rows));
+    tile_rows = ceil_div(height, row_tiles.value());
+    tiles = copy.examples * row_tiles.value() * parts.value();
+    require(tiles <= INT32_MAX, "the input needs more than 2^31 thread blocks");
   }
-}
 
-// A finder that has much to do asks for blocks of about `block_bytes`.
-template <class Finder>
-void launch_copy(const RowCopy& copy, const Finder& finder, int64_t block_bytes,
-                 cudaStream_t stream) {
-  const int64_t row_bytes = copy.rows.size[1] * copy.x.itemsize;
-  const auto run = [&](auto unit) {
-    using Unit = decltype(unit);
-    const int64_t block_units = std::max<int64_t>(4 * kCopyThreads, block_bytes / sizeof(Unit));
-    CopyShape shape;
-    shape.row_units = row_bytes / sizeof(Unit);
-    shape.unit_blocks =
-        std::max<int64_t>(ceil_div(shape.row_units, std::min<int64_t>(block_units, 1 << 20)), 1);
-    shape.units = std::max<int64_t>(ceil_div(shape.row_units, shape.unit_blocks), 1);
-    shape.by_units = Divisor(shape.units);
-    shape.rows = std::clamp<int64_t>(block_units / shape.units, 1, kMaxBlockRows);
-    // Even with no row to copy, the finder may have a count to report.
-    shape.row_blocks = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.rows), 1);
-    shape.rows = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.row_blocks), 1);
-    shape.row_blocks = std::max<int64_t>(ceil_div(copy.rows.size[0], shape.rows), 1);
-    const Grid grid{copy.examples * shape.row_blocks * shape.unit_blocks, kCopyThreads};
-    launch(copy_rows<Unit, Finder>, grid, stream, copy, finder, shape);
-  };
-  // Every stride is a multiple of the row's width.
-  const uint64_t offsets = row_bytes | reinterpret_cast<uintptr_t>(copy.x.data) |
-                           reinterpret_cast<uintptr_t>(copy.rows.data);
-  if (offsets % sizeof(uint4) == 0) return run(uint4{});
-  require((offsets & -offsets) >= copy.x.itemsize, "buffers must be aligned to their elements");
-  visit_width(offsets & -offsets, run);
-}
+  Grid grid() const { return {tiles, kCopyThreads}; }
+
+  __device__ Tile tile(uint32_t number) const {
+    const uint32_t rest = number / parts, row_tile = rest % row_tiles;
+    const uint32_t first_row = row_tile * tile_rows;
+    return {rest / row_tiles, first_row, min(tile_rows, count - first_row), row_tile,
+            number % parts};
+  }
+
+  Divisor parts, row_tiles, units;  // the last: of one row in one tile
+  uint32_t tile_rows, length, count;
+  int unit_bytes;
+  bool streams;  // TUNE
+  int64_t tiles, row_units, from_stride, to_stride;
+  RowCopy copy;
+};
+
+// Made before the sources are known, so that its arithmetic overlaps the wait for them.
+class TileCopy {
+ public:
+  __device__ TileCopy(const CopyPlan& plan, const Tile& tile) : plan_(plan), tile_(tile) {
+    const int64_t first_unit = uint64_t{tile.part} * plan.units.value();
+    const auto start_of = [&](const Tensor& tensor) {
+      return static_cast<char*>(tensor.data) + tensor.batch(tile.example) * tensor.itemsize +
+             first_unit * plan.unit_bytes;
+    };
+    from_ = start_of(plan.copy.x);
+    to_ = start_of(plan.copy.rows) + tile.first_row * plan.to_stride;
+    units_ = min(int64_t{plan.units.value()}, plan.row_units - first_unit);
+  }
+
+  // `source_of(i)` is the row of x for the tile's row i.
+  template <bool kOneRow = false, class Sources>
+  __device__ void run(Sources source_of) const {
+    if (plan_.unit_bytes == 16 && plan_.streams)
+      return run_in<uint4, kOneRow, true>(source_of);  // TUNE
+    if (plan_.unit_bytes == 16) return run_in<uint4, kOneRow>(source_of);
+    if (plan_.unit_bytes == 8) return run_in<uint64_t, kOneRow>(source_of);
+    if (plan_.unit_bytes == 4) return run_in<uint32_t, kOneRow>(source_of);
+    if (plan_.unit_bytes == 2) return run_in<uint16_t, kOneRow>(source_of);
+    run_in<uint8_t, kOneRow>(source_of);
+  }
+
+  // For a plan whose tiles have one row.
+  __device__ void run_from(int32_t source) const {
+    run<true>([source](uint32_t) { return source; });
+  }
+
+ private:
+  template <class Unit>
+  __device__ Unit fill() const {
+    const Tensor& fill = plan_.copy.fill;
+    Unit unit{};
+    if (!fill) return unit;
+    const auto* element =
+        static_cast<uint8_t*>(fill.data) + fill.batch(tile_.example) * fill.itemsize;
+    uint8_t bytes[sizeof(Unit)];
+#pragma unroll
+    for (int i = 0; i < sizeof(Unit); ++i) bytes[i] = element[i & (fill.itemsize - 1)];
+    memcpy(&unit, bytes, sizeof(Unit));
+    return unit;
+  }
+
+  template <class Unit, bool kOneRow, bool kStreams = false, class Sources>
+  __device__ void run_in(Sources source_of) const {
+    const Unit filler = fill<Unit>();
+    Unit marker;
+    memcpy(&marker, plan_.copy.marker, sizeof(Unit));
+    const Divisor by_units = plan_.units;
+    // Only a tile of one row can be narrower than the plan says.
+    const uint32_t items = tile_.rows * units_;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < items; first += kUnitsInFlight * kCopyThreads) {
+      Unit values[kUnitsInFlight];
+      const auto for_items = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < kUnitsInFlight; ++i) {
+          const uint32_t item = first + i * kCopyThreads, row = kOneRow ? 0 : item / by_units;
+          visit(i, item < items, row, item - row * by_units.value());
+        }
+      };
+      // All sources are asked for before the first is waited for.
+      int32_t sources[kUnitsInFlight];
+      for_items([&](int i, bool exists, uint32_t row, uint32_t) {
+        sources[i] = exists ? source_of(row) : kFilled;
+      });
+      for_items([&](int i, bool, uint32_t, uint32_t unit) {
+        const uint32_t source = sources[i];
+        values[i] = sources[i] < 0 ? marker : filler;
+        const auto* row = reinterpret_cast<const Unit*>(from_ + source * plan_.from_stride);
+        if constexpr (kStreams) {                                     // TUNE
+          if (source < plan_.length) values[i] = __ldcs(row + unit);  // TUNE
+        } else                                                        // TUNE
+          if (source < plan_.length) values[i] = row[unit];
+      });
+      for_items([&](int i, bool exists, uint32_t row, uint32_t unit) {
+        if (exists) reinterpret_cast<Unit*>(to_ + row * plan_.to_stride)[unit] = values[i];
+      });
+    }
+  }
+
+  const CopyPlan& plan_;
+  Tile tile_;
+  const char* from_;
+  char* to_;
+  uint32_t units_;
+};
 
 }  // namespace jax_prune::cuda

@@ -7,8 +7,6 @@
 namespace jax_prune::cuda {
 namespace {
 
-// Blocks in all. Few enough to run at the same time, so that the choice is waited for only once.
-constexpr int kWantedBlocks = 528;
 // Entries that are ranked by counting: at once, or after histograms have narrowed them down.
 constexpr int kCountedAtOnce = 160, kCounted = 64;
 
@@ -40,6 +38,7 @@ class BestTokens {
  public:
   explicit BestTokens(const Pruning& pruning) : p_(pruning) {}
 
+  // Called by the whole block. Stores the tokens of places first, first + 1, ... in `sources`.
   __device__ void find(int64_t example, int64_t first, int count, bool leads,
                        int32_t* sources) const {
     static_assert(kMaxPrunedLength % Keys::kStep == 0);
@@ -142,16 +141,24 @@ class BestTokens {
   Pruning p_;
 };
 
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_best_tokens(const __grid_constant__ CopyPlan plan,
+                     const __grid_constant__ BestTokens best) {
+  __shared__ int32_t sources[kMaxTileRows];
+  const Tile tile = plan.tile(blockIdx.x);
+  best.find(tile.example, tile.first_row, tile.rows, tile.leads(), sources);
+  TileCopy(plan, tile).run([&](uint32_t i) { return sources[i]; });
+}
+
 }  // namespace
 
 void prune_tokens(const RowCopy& copy, const Pruning& pruning, cudaStream_t stream) {
   require(pruning.scores.size[0] <= kMaxPrunedLength &&
               (pruning.keep_order || pruning.indices.size[0] <= kMaxRankedTokens),
           "too many tokens to choose in one block");
-  const int64_t blocks = std::max<int64_t>(kWantedBlocks / std::max<int64_t>(copy.examples, 1), 1);
-  const int64_t block_bytes =
-      ceil_div(copy.rows.size[0], blocks) * copy.x.size[1] * copy.x.itemsize;
-  launch_copy(copy, BestTokens(pruning), block_bytes, stream);
+  // Blocks few enough to run at the same time, so that the choice is waited for only once.
+  const CopyPlan plan(copy, INT64_MAX);
+  launch(copy_best_tokens, plan.grid(), stream, plan, BestTokens(pruning));
 }
 
 }  // namespace jax_prune::cuda

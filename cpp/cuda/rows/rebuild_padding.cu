@@ -1,114 +1,150 @@
-#include <cub/block/block_scan.cuh>
-
-#include "cuda/rows/copy.cuh"
+#include "cuda/rows/copy_slots.cuh"
 
 namespace jax_prune::cuda {
 namespace {
 
-// Running sums over slots. They are held at the largest int32, and a negative length leaves the
-// highest bit of `tokens` set: after it, nobody knows where a slot starts.
-struct Totals {
-  static constexpr uint32_t kLost = 1u << 31, kMax = kLost - 1;
+struct SlotLengths {
+  int32_t n, e, d;  // this step's, the encoder's and the decoder's
+  bool speculative;
 
-  uint32_t tokens, rows;
-
-  __device__ Totals operator+(const Totals& other) const {
-    const uint32_t sum = min((tokens & kMax) + (other.tokens & kMax), uint32_t{kMax});
-    return {sum | ((tokens | other.tokens) & kLost), min(rows + other.rows, uint32_t{kMax})};
+  __device__ Run run() const {
+    const uint32_t tokens = as_count(n), rows = !speculative || (e > 0 && n > 0) ? 1 : tokens;
+    const bool is_idle = n == 0 || (e | d) == 0, is_bad = (n | e | d) < 0 || (e > n && n > 0);
+    return {{tokens, rows}, {max(e, 1) - 1u, 0}, is_idle ? 0 : rows, is_bad};
   }
 };
 
-struct Slot {
-  int32_t length = 0, encoder_length = 0, decoder_length = 0;
+// One example's slots.
+struct StepSlots {
+  HOST_DEVICE StepSlots(const ServingStep& step, int64_t example, bool speculative)
+      : lengths(step.lengths.example<int32_t>(example)),
+        encoder_lengths(step.encoder_lengths.example<int32_t>(example)),
+        decoder_lengths(step.decoder_lengths.example<int32_t>(example)),
+        speculative(speculative) {}
 
-  __device__ Totals totals(bool speculative) const {
-    const uint32_t tokens = max(length, 0);
-    const uint32_t rows = !speculative ? 1 : encoder_length > 0 ? min(tokens, 1u) : tokens;
-    return {length < 0 ? Totals::kLost : tokens, rows};
+  __device__ SlotLengths operator()(uint32_t slot) const {
+    return {lengths[slot], encoder_lengths[slot], decoder_lengths[slot], speculative};
   }
 
-  // The source of the slot's row `place`, if the slot begins at `start` among `total` tokens.
-  __device__ int32_t source(int64_t start, bool is_lost, int64_t place, int64_t total) const {
-    if (is_lost || length < 0 || encoder_length < 0 || decoder_length < 0) return -1;
-    if (length > 0 && encoder_length > length) return -1;
-    if (length == 0 || (encoder_length == 0 && decoder_length == 0)) return total;
-    const int64_t row = start + max(encoder_length, 1) - 1 + place;
-    return start >= 0 && row < total ? row : -1;
-  }
+  const int32_t *lengths, *encoder_lengths, *decoder_lengths;
+  bool speculative;
 };
 
-// Every block sums the lengths up to its own rows again, which spares a launch.
-struct ByLengths {
-  static constexpr int kSlotsPerThread = 4;
+template <bool kTransposed>
+struct ByStep : SlotCounts {
+  using Slot = RunSlot<SlotLengths, kTransposed>;
+  static constexpr int kSlotBytes = 3 * sizeof(int32_t);
 
-  int64_t total;  // tokens
-  ServingStep step;
+  explicit ByStep(const Rebuilding& p)
+      : SlotCounts(p.step.lengths.size[0], !kTransposed && !p.speculative), p(p) {}
 
-  __device__ void find(int64_t example, int64_t first, int count, bool leads,
-                       int32_t* sources) const {
-    using Scan = cub::BlockScan<Totals, kCopyThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage storage;
-    const int32_t* lengths = step.lengths.example<int32_t>(example);
-    const int32_t* encoder_lengths = step.encoder_lengths.example<int32_t>(example);
-    const int32_t* decoder_lengths = step.decoder_lengths.example<int32_t>(example);
-    const int32_t* starts = step.starts ? step.starts.example<int32_t>(example) : nullptr;
-    const int64_t batch = step.lengths.size[0], end = first + count;
-    const bool reports_count = leads && end == step.sources.size[0];
+  __device__ auto reader(uint32_t example) const {
+    return [slot_at = StepSlots(p.step, example, p.speculative)](uint32_t slot) {
+      return Slot{slot_at(slot)};
+    };
+  }
 
-    Totals done = {0, 0};
-    for (int64_t base = 0; base < batch && (done.rows < end || reports_count);
-         base += kCopyThreads * kSlotsPerThread) {
-      const int64_t own = base + threadIdx.x * kSlotsPerThread;
-      Slot slots[kSlotsPerThread];
-      Totals sum = {0, 0}, before, chunk;
-#pragma unroll
-      for (int i = 0; i < kSlotsPerThread; ++i) {
-        const int64_t at = own + i;
-        if (at < batch) slots[i] = {lengths[at], encoder_lengths[at], decoder_lengths[at]};
-      }
-#pragma unroll
-      for (int i = 0; i < kSlotsPerThread; ++i) {
-        if (own + i < batch) sum = sum + slots[i].totals(step.speculative);
-      }
-      if (base > 0) __syncthreads();
-      Scan(storage).ExclusiveScan(
-          sum, before, Totals{0, 0}, [](Totals a, Totals b) { return a + b; }, chunk);
-      before = done + before;
-      done = done + chunk;
-#pragma unroll
-      for (int i = 0; i < kSlotsPerThread; ++i) {
-        if (own + i >= batch) break;
-        const Totals after = before + slots[i].totals(step.speculative);
-        const bool is_lost = !starts && before.tokens & Totals::kLost;
-        for (int64_t row = max(first, int64_t{before.rows}); row < min(end, int64_t{after.rows});
-             ++row) {
-          const int64_t start = starts ? starts[own + i] : int64_t{before.tokens & Totals::kMax};
-          sources[row - first] = slots[i].source(start, is_lost, row - before.rows, total);
-        }
-        before = after;
-      }
+  template <class Sources, class Before>
+  __device__ void report(const CopyPlan&, const Tile& tile, Sources, Before rows_before) const {
+    if (tile.leads() && tile.row_tile == 0 && threadIdx.x == 0) {
+      *p.count.example<uint32_t>(tile.example) = rows_before(slots);
     }
+  }
 
-    // The tail holds zeros, unless the count is in doubt.
-    const int32_t tail = step.speculative && done.tokens & Totals::kLost ? -1 : total;
-    for (int64_t row = max(first, int64_t{done.rows}) + threadIdx.x; row < end;
-         row += kCopyThreads) {
-      sources[row - first] = tail;
+  Rebuilding p;
+};
+
+// A plain step of few slots is two trips to memory and little else. Each block takes a row of one
+// slot, and each warp sums the lengths before it, without a barrier.
+template <int kSlotsPerLane>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_row_of_slot(const StepSlots slot_at, uint32_t* count,
+                     const __grid_constant__ CopyPlan plan) {
+  const uint32_t slot = blockIdx.x / plan.parts;
+  int32_t earlier[kSlotsPerLane];
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) {
+    const uint32_t other = i * kWarpSize + lane();
+    earlier[i] = other < slot ? slot_at.lengths[other] : 0;
+  }
+  const SlotLengths own = slot_at(slot);
+  const TileCopy copy(plan, {0, slot, 1, slot, blockIdx.x % plan.parts});
+  uint64_t sum = 0;
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) sum += static_cast<uint32_t>(earlier[i]);
+  const uint32_t start = sum_over_warp(static_cast<uint32_t>(min(sum, uint64_t{kLost})));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *count = plan.count;
+  copy.run_from(own.run().source(0, start, plan.length));
+}
+
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_by_offsets(const __grid_constant__ CopyPlan plan, const __grid_constant__ PaddingOffsets p,
+                    Divisor by_max_length) {
+  __shared__ int32_t sources[kMaxTileRows];
+  const Tile tile = plan.tile(blockIdx.x);
+  const StepSlots slot_at(p.step, tile.example, static_cast<bool>(p.row_offsets));
+  const int32_t* slot_offsets = p.slot_offsets.example<int32_t>(tile.example);
+  const uint32_t slots = p.slot_offsets.size[0];
+
+  const auto source_at = [&](uint32_t slot, uint32_t place) {
+    const Run run = slot_at(slot).run();
+    const int32_t start = slot * by_max_length.value() - slot_offsets[slot];
+    // Unlike Run::source, the tables may name a row beyond the run.
+    const uint32_t row = add_counts(as_count(start), run.skip.from) + place;
+    return run.is_bad ? kInvalid : !run.count ? kFilled : within(row, plan.length);
+  };
+  Rows own = {};
+#pragma unroll 4
+  for (uint32_t slot = threadIdx.x; p.row_offsets && slot < slots; slot += kCopyThreads) {
+    own = own + slot_at(slot).run().extent;
+  }
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
+    uint32_t slot = tile.first_row + i, place = 0;
+    if (p.row_offsets) {
+      const int32_t padded = slot + p.row_offsets.example<uint32_t>(tile.example)[slot];
+      slot = padded < 0 ? slots : padded / by_max_length;
+      place = padded - slot * by_max_length.value();
     }
-    if (!leads) return;
-    if (reports_count && threadIdx.x == 0) *step.count.example<int32_t>(example) = done.rows;
+    sources[i] = slot < slots ? source_at(slot, place) : kInvalid;
+  }
+  const TileCopy copy(plan, tile);
+  uint32_t count = slots;
+  if (p.row_offsets) {
+    count = sum_over_block(own).to;
+  } else {
     __syncthreads();
-    int32_t* found = step.sources.example<int32_t>(example) + first;
-    for (int i = threadIdx.x; i < count; i += kCopyThreads) found[i] = sources[i];
   }
-};
+  const auto source_of = [&](uint32_t i) {
+    return count == kLost ? kInvalid : tile.first_row + i < count ? sources[i] : kFilled;
+  };
+  copy.run(source_of);
+  for (uint32_t i = threadIdx.x; tile.leads() && i < tile.rows; i += kCopyThreads) {
+    p.sources.example<int32_t>(tile.example)[tile.first_row + i] = source_of(i);
+  }
+}
 
 }  // namespace
 
-void rebuild_padding(const RowCopy& copy, const ServingStep& step, cudaStream_t stream) {
-  // A block copies at least twice what it reads to find its rows.
-  const int64_t find_bytes = 3 * sizeof(int32_t) * step.lengths.size[0];
-  launch_copy(copy, ByLengths{copy.x.size[0], step}, 2 * find_bytes, stream);
+void rebuild_padding(const RowCopy& copy, const Rebuilding& p, cudaStream_t stream) {
+  if (p.transposed) return copy_slots(copy, ByStep<true>(p), p.scratch, stream);
+  const int64_t slots = p.step.lengths.size[0];
+  constexpr int kMostPerLane = 8;
+  const bool has_row_for_each = !p.speculative && slots > 0 && copy.rows.size[0] == slots;
+  if (has_row_for_each && copy.examples == 1 && slots <= tune("DIRECT", kMostPerLane * kWarpSize)) {
+    const CopyPlan plan(copy, 0, 1);
+    const auto kernel = slots <= kWarpSize ? copy_row_of_slot<1> : copy_row_of_slot<kMostPerLane>;
+    return launch(kernel, plan.grid(), stream, StepSlots(p.step, 0, false),
+                  p.count.example<uint32_t>(0), plan);
+  }
+  copy_slots(copy, ByStep<false>(p), p.scratch, stream);
+}
+
+void rebuild_by_offsets(const RowCopy& copy, const PaddingOffsets& p, cudaStream_t stream) {
+  // In a speculative step, each block counts the rows of all slots.
+  const int64_t read_bytes = p.row_offsets ? 2 * sizeof(int32_t) * p.slot_offsets.size[0] : 0;
+  const CopyPlan plan(copy, tune("CPR", 4) * read_bytes);
+  launch(copy_by_offsets, plan.grid(), stream, plan, p, Divisor(p.max_length));
 }
 
 }  // namespace jax_prune::cuda

@@ -3,21 +3,19 @@
 namespace jax_prune::cuda {
 namespace {
 
-struct ByIndex {
-  Tensor indices;
-
-  __device__ void find(int64_t example, int64_t first, int count, bool, int32_t* sources) const {
-    const int32_t* own = indices.example<int32_t>(example);
-    for (int i = threadIdx.x; i < count; i += kCopyThreads) {
-      sources[i] = own[(first + i) * indices.stride[0]];
-    }
-  }
-};
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_by_index(const __grid_constant__ CopyPlan plan, const __grid_constant__ Tensor indices) {
+  const Tile tile = plan.tile(blockIdx.x);
+  const int64_t stride = indices.stride[0];
+  const int32_t* own = indices.example<int32_t>(tile.example) + tile.first_row * stride;
+  TileCopy(plan, tile).run([&](uint32_t i) { return own[i * stride]; });
+}
 
 }  // namespace
 
 void take_rows(const RowCopy& copy, const Tensor& indices, cudaStream_t stream) {
-  launch_copy(copy, ByIndex{indices}, 0, stream);
+  const CopyPlan plan(copy);
+  launch(copy_by_index, plan.grid(), stream, plan, indices);
 }
 
 }  // namespace jax_prune::cuda

@@ -1,0 +1,66 @@
+// One item's row of the table.
+#pragma once
+
+#include "cuda/common/shared_tile.cuh"
+#include "cuda/rank/plan.h"
+
+namespace jax_prune::cuda {
+
+// The number of the item at `place` in a list, before it is sorted.
+__device__ inline uint32_t unsorted_item(const RankTask& task, uint32_t list, uint32_t place) {
+  return task.lists.example(list, place / task.items) * task.items.value() + place % task.items;
+}
+
+__device__ inline uint32_t listed_item(const RankTask& task, uint32_t list, uint32_t place) {
+  if (!task.sorted.items) return unsorted_item(task, list, place);
+  return task.sorted.items[list * task.length + place];
+}
+
+template <class T>
+__device__ Matrix<T> matrix_of(const Rows& rows) {
+  return {rows.data, rows.width};
+}
+
+struct Item {
+  uint32_t example, row;
+  const int32_t* entries;
+
+  Item() = default;
+  __device__ Item(const RankTask& task, uint32_t number)
+      : example(number / task.items),
+        row(number % task.items),
+        entries(matrix_of<int32_t>(task.table).at(row_in(task.table), 0)) {}
+
+  __device__ uint32_t row_in(const Rows& rows) const { return rows.first(example) + row; }
+
+  __device__ int32_t own_rank() const { return entries[0]; }
+  __device__ int32_t rank(uint32_t slot) const { return entries[1 + 2 * slot]; }
+  __device__ uint32_t neighbour(uint32_t slot) const { return entries[2 + 2 * slot]; }
+
+  __device__ uint32_t equal_ranks_before(uint32_t slot) const {
+    uint32_t count = 0;
+#pragma unroll 1
+    for (uint32_t other = 0; other < slot; ++other) count += rank(other) == rank(slot);
+    return count;
+  }
+
+  // Whether a pair that counts names a rank or a row that does not exist.
+  __device__ bool is_bad(const RankTask& task) const {
+    const int32_t own = own_rank(), ranks = task.ranks;
+    bool bad = false;
+#pragma unroll 4
+    for (int slot = 0; slot < ranks; ++slot) {
+      bad |= (rank(slot) >= 1) &
+             ((max(own, rank(slot)) > ranks) | (neighbour(slot) >= task.items.value()));
+    }
+    return own >= 1 && bad;
+  }
+
+  // The rank of the spans that it belongs to.
+  __device__ uint32_t sound_rank(const RankTask& task) const {
+    const uint32_t own = own_rank();
+    return is_bad(task) || own > task.ranks ? 0 : own;
+  }
+};
+
+}  // namespace jax_prune::cuda

@@ -1,0 +1,169 @@
+// Finds the rows of slots and copies them, in one launch. A Layout describes the slots:
+//
+//   Slot               has `extent()` and `source(place, start, length)`, as a RunSlot has
+//   kSlotBytes         what is read to know one
+//   reader(example)    a function that loads a Slot by its number
+//   report(plan, tile, source_of, rows_before)     writes any further results
+#pragma once
+
+#include "cuda/rows/grid.cuh"
+#include "cuda/rows/slots.cuh"
+
+namespace jax_prune::cuda {
+
+// The base of a Layout. `even_rows` is what each slot has in the result, or 0 if they differ.
+struct SlotCounts {
+  SlotCounts(int64_t slots, int64_t even_rows)
+      : slots(slots), even_rows(even_rows), by_even_rows(even_rows) {}
+
+  uint32_t slots, even_rows;
+  Divisor by_even_rows;
+};
+
+// The source of `row`, which lies in one of the directory's `count` slots from `first` on.
+// `slot_at` counts from there.
+template <class Directory, class Slots>
+__device__ int32_t find_source(uint32_t row, const SlotCounts& layout, const Directory& directory,
+                               Slots slot_at, uint32_t first, uint32_t count, uint32_t length) {
+  const uint32_t slot =
+      layout.even_rows ? row / layout.by_even_rows - first : directory.slot_of(row, count);
+  const Rows start = directory.start(slot);
+  return directory.slot(slot, slot_at).source(row - start.to, start.from, length);
+}
+
+// Each block sums all slots for itself.
+template <int kSlotsPerThread, class Layout>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_few_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout) {
+  __shared__ Directory<typename Layout::Slot, kSlotsPerThread> directory;
+  __shared__ int32_t sources[kMaxTileRows];
+  const Tile tile = plan.tile(blockIdx.x);
+  const auto slot_at = layout.reader(tile.example);
+  directory.build(slot_at, layout.slots, {});
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
+    const uint32_t row = tile.first_row + i;
+    sources[i] = row < directory.start(layout.slots).to
+                     ? find_source(row, layout, directory, slot_at, 0, layout.slots, plan.length)
+                     : kFilled;
+  }
+  const TileCopy copy(plan, tile);
+  __syncthreads();
+  const auto source_of = [&](uint32_t i) { return sources[i]; };
+  copy.run(source_of);
+  layout.report(plan, tile, source_of, [&](uint32_t slot) { return directory.start(slot).to; });
+}
+
+// What the blocks of `copy_many_slots` tell each other. A chunk has a slot for each thread.
+struct SharedSums {
+  SharedSums(const CopyPlan& plan, uint32_t slots, Scratch scratch)
+      : chunks(ceil_div(slots, kCopyThreads)),
+        slots(slots),
+        example_words(int64_t{2} * chunks + slots + 1 + plan.count),
+        words(reinterpret_cast<uint32_t*>(scratch.data)) {
+    require(scratch.bytes / 4 >= plan.copy.examples * example_words, "too little scratch space");
+  }
+
+  __device__ uint32_t* totals(uint32_t example) const { return words + example * example_words; }
+  __device__ uint32_t* rows_before(uint32_t example) const { return totals(example) + 2 * chunks; }
+  __device__ uint32_t* sources(uint32_t example) const { return rows_before(example) + slots + 1; }
+
+  uint32_t chunks, slots;
+  int64_t example_words;
+  uint32_t* words;
+};
+
+template <class Layout>
+__device__ void sum_chunks(const Layout& layout, const SharedSums& sums, uint32_t examples) {
+  for (uint32_t task = blockIdx.x; task < examples * sums.chunks; task += gridDim.x) {
+    const uint32_t example = task / sums.chunks, chunk = task % sums.chunks;
+    const uint32_t slot = chunk * kCopyThreads + threadIdx.x;
+    const Rows total =
+        sum_over_block(slot < layout.slots ? layout.reader(example)(slot).extent() : Rows{});
+    if (threadIdx.x < 2)
+      sums.totals(example)[2 * chunk + threadIdx.x] = threadIdx.x ? total.to : total.from;
+    __syncthreads();
+  }
+}
+
+template <class Layout>
+__device__ void list_sources(const CopyPlan& plan, const Layout& layout, const SharedSums& sums) {
+  __shared__ Directory<typename Layout::Slot, 1> directory;
+  // Where chunks are few, several blocks share the rows of each.
+  const uint32_t all_chunks = plan.copy.examples * sums.chunks;
+  const uint32_t shares = max(gridDim.x / all_chunks, 1u), share = blockIdx.x % shares;
+  uint32_t summed = 0;  // `start` is the sum of this example's chunks before that one
+  Rows start = {};
+  for (uint32_t task = blockIdx.x / shares; task < all_chunks;
+       task += ceil_div(gridDim.x, shares)) {
+    const uint32_t example = task / sums.chunks, chunk = task % sums.chunks;
+    if (summed <= task - chunk) summed = task - chunk, start = {};
+    const uint32_t* totals = sums.totals(example);
+    Rows own = {};
+#pragma unroll 4
+    for (uint32_t i = summed - (task - chunk) + threadIdx.x; i < chunk; i += kCopyThreads) {
+      own = own + Rows{totals[2 * i], totals[2 * i + 1]};
+    }
+    start = start + sum_over_block(own);
+    summed = task;
+    __syncthreads();
+
+    const uint32_t first = chunk * kCopyThreads;
+    const auto slot_at = [&, read = layout.reader(example)](uint32_t i) { return read(first + i); };
+    const uint32_t count = min(layout.slots - first, uint32_t{kCopyThreads});
+    directory.build(slot_at, count, start);
+    if (share == 0 && threadIdx.x < count) {
+      uint32_t* rows_before = sums.rows_before(example) + first;
+      rows_before[threadIdx.x + 1] = directory.start(threadIdx.x + 1).to;
+      if (first + threadIdx.x == 0) rows_before[0] = 0;
+    }
+    uint32_t* sources = sums.sources(example);
+    const uint32_t end = min(directory.start(count).to, plan.count);
+    for (uint32_t row = start.to + share * kCopyThreads + threadIdx.x; row < end;
+         row += shares * kCopyThreads) {
+      sources[row] = find_source(row, layout, directory, slot_at, first, count, plan.length);
+    }
+  }
+}
+
+// The blocks sum the slots together, so the work is linear in their number.
+template <class Layout>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_many_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout,
+                    const __grid_constant__ SharedSums sums) {
+  sum_chunks(layout, sums, plan.copy.examples);
+  sync_grid();
+  list_sources(plan, layout, sums);
+  sync_grid();
+  for (uint32_t number = blockIdx.x; number < plan.tiles; number += gridDim.x) {
+    const Tile tile = plan.tile(number);
+    const uint32_t* rows_before = sums.rows_before(tile.example);
+    const uint32_t* sources = sums.sources(tile.example) + tile.first_row;
+    const uint32_t total = rows_before[layout.slots];
+    const auto source_of = [&](uint32_t i) -> int32_t {
+      return tile.first_row + i < total ? sources[i] : kFilled;
+    };
+    TileCopy(plan, tile).run(source_of);
+    layout.report(plan, tile, source_of, [&](uint32_t slot) { return rows_before[slot]; });
+  }
+}
+
+template <class Layout>
+void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
+  constexpr int kMostPerThread = 8;
+  if (layout.slots <= tune("FEW", kMostPerThread * kCopyThreads)) {
+    const int kCopiedPerRead = tune("CPR", 4);
+    const CopyPlan plan(copy, kCopiedPerRead * layout.slots * Layout::kSlotBytes);
+    const auto kernel = layout.slots <= kCopyThreads ? copy_few_slots<1, Layout>
+                                                     : copy_few_slots<kMostPerThread, Layout>;
+    return launch(kernel, plan.grid(), stream, plan, layout);
+  }
+  const CopyPlan plan(copy);
+  const SharedSums sums(plan, layout.slots, scratch);
+  const int64_t chunks = copy.examples * sums.chunks;
+  require(chunks <= INT32_MAX, "too many slots");
+  launch_together(copy_many_slots<Layout>, {std::max(plan.tiles, chunks), kCopyThreads}, stream,
+                  plan, layout, sums);
+}
+
+}  // namespace jax_prune::cuda
