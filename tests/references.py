@@ -158,10 +158,11 @@ def rank_attention(x, table, kernel, d_out):
     """The output, and the gradients for x and the kernel."""
     x, kernel, d_out = (np.asarray(a).astype(np.float64) for a in (x, kernel, d_out))
     out, d_x, d_kernel = np.zeros_like(d_out), np.zeros_like(x), np.zeros_like(kernel)
-    for i, (own, *pairs) in enumerate(np.asarray(table).tolist()):
-        for rank, j in zip(pairs[::2], pairs[1::2], strict=True):
-            if own >= 1 and rank >= 1:
-                out[i] += x[j] @ kernel[own - 1, rank - 1]
-                d_x[j] += kernel[own - 1, rank - 1] @ d_out[i]
-                d_kernel[own - 1, rank - 1] += np.outer(x[j], d_out[i])
+    table = np.asarray(table)
+    for own, rank in np.ndindex(kernel.shape[:2]):
+        i, slot = np.nonzero((table[:, :1] == own + 1) & (table[:, 1::2] == rank + 1))
+        j = table[i, 2 + 2 * slot]
+        np.add.at(out, i, x[j] @ kernel[own, rank])
+        np.add.at(d_x, j, d_out[i] @ kernel[own, rank].T)
+        d_kernel[own, rank] = x[j].T @ d_out[i]
     return out, d_x, d_kernel

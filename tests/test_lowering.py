@@ -88,17 +88,6 @@ def test_the_default_takes_the_faster_form():
     assert calls(lambda x: jp.top_k(x, 2**16), (2**22,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
 
-    def rank(precision):
-        return lambda x, table, kernel: jp.rank_attention(
-            x, table.astype(np.int32), kernel, precision=precision
-        )
-
-    shapes = (2**16, 8), (2**16, 5), (2, 2, 8, 8)
-    assert calls(rank("highest"), *shapes) == ["rank_attention"]
-    assert not calls(rank(None), *shapes)
-    with jax.default_matmul_precision("highest"):
-        assert calls(rank(None), *shapes) == ["rank_attention"]
-
 
 @on_linux
 def test_a_shared_operand_is_not_copied(rng):

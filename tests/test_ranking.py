@@ -7,6 +7,7 @@ import pytest
 
 import jax_prune as jp
 from tests import references
+from tests.subjects import example
 from tests.support import (
     FLOATS,
     TF32_EPS,
@@ -74,6 +75,55 @@ def test_many_items(rng, sizes, dtype, precision, is_skewed, implementation):
         found, references.rank_attention(x, table, kernel, d_out), strict=True
     ):
         assert_close(actual, expected, roundings=3 if eps or x.itemsize == 2 else 32, eps=eps)
+
+
+def shuffled_pages(rng, items, max_rank):
+    """A table in which items see each other both ways, and some have no rank."""
+    places = rng.permutation(2 * items)[:items]
+    pages, ranks = np.divmod(places, max_rank + 1)
+    return np.array(jp.rank_offsets(pages, ranks, max_rank=max_rank))
+
+
+@every
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((9000, 136, 200, 3), jnp.bfloat16),
+        ((9000, 33, 70, 5), np.float32),
+        ((6000, 5, 3, 18), np.float64),
+    ],
+)
+def test_mutual_tables_and_those_that_nearly_are(rng, sizes, dtype, implementation):
+    """Kernels gather the gradient for x only if every pair of an example is returned."""
+    x, _, kernel, d_out = draw(rng, *sizes, dtype=dtype)
+    mutual = shuffled_pages(rng, len(x), len(kernel))
+    item = np.flatnonzero((mutual[:, 0] == 1) & (mutual[:, 3] == 2))[-1]
+    stranger = np.flatnonzero(mutual[:, 0] == 2)[0]
+    tables = np.stack([mutual] * 6)
+    tables[1, item, 3] = 0  # not returned
+    tables[2, item, 4] = stranger
+    tables[3, item, 0] = 3  # seen under another rank than its own
+    tables[4, item, 0] = 0
+    tables[5, item, 1:3] = mutual[item, 3:5]  # twice, and in another slot
+    options = {"precision": "highest", "implementation": implementation}
+    step = jax.jit(functools.partial(run, **options))
+    together = jax.vmap(step, (None, 0, None, None))(x, tables, kernel, d_out)
+    for number, table in enumerate(tables):
+        expected = references.rank_attention(x, table, kernel, d_out)
+        for found in step(x, table, kernel, d_out), example(together, number):
+            for actual, exact in zip(found, expected, strict=True):
+                assert_close(actual, exact, roundings=2 if x.itemsize == 2 else 32)
+
+
+@every
+@pytest.mark.parametrize("argument", [0, 1])
+def test_one_gradient_alone(rng, argument, implementation):
+    x, table, kernel, d_out = draw(rng, 9000, 20, 12, 3, dtype=np.float16)
+    loss = lambda x, kernel: (
+        jp.rank_attention(x, table, kernel, implementation=implementation) * d_out
+    ).sum()
+    expected = references.rank_attention(x, table, kernel, d_out)[1 + argument]
+    assert_close(jax.grad(loss, argument)(x, kernel), expected, roundings=3)
 
 
 @every

@@ -160,7 +160,7 @@ void rank_attention(const Call& call, cudaStream_t stream) {
 void rank_attention_grad(const Call& call, cudaStream_t stream) {
   cuda::RankGradients g;
   const cuda::RankAttention p = read_rank_attention(call, "d_out", g.d_out);
-  g.d_x = call.optional("d_x", Element::sum_of(p.x), {p.x.size[0], p.x.size[1]});
+  g.d_x = call.optional("d_x", Element::of(p.x), {p.x.size[0], p.x.size[1]});
   const auto [own_ranks, ranks, block] = p.kernel.size;
   g.d_kernel = call.optional("d_kernel", Element::of(p.x), {own_ranks, ranks, block});
   if (g.d_kernel) g.d_kernel_groups = call.groups("d_kernel");

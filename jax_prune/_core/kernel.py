@@ -26,8 +26,6 @@ class Kernel:
     row_multiples: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
     # The results that the handler itself sums over the examples that share them.
     sums: tuple[str, ...] = ()
-    # The results that the handler adds to in place, and so returns in float32 or wider.
-    accumulates: tuple[str, ...] = ()
     # (platform, **one example's operands, **options) -> the operands that the handler does not
     # read. They are left out of the call, so that XLA need not compute them.
     ignores: Callable[..., Collection[str]] | None = None
@@ -99,7 +97,7 @@ class Kernel:
             n: jax.core.ShapedArray(
                 (shared(list(set.intersection(*summed))) if n in self.sums else batch)
                 + own_shape(n, x),
-                np.float32 if n in self.accumulates and x.dtype.itemsize < 4 else x.dtype,
+                x.dtype,
             )
             for n, x in results.items()
         }
@@ -142,7 +140,7 @@ class Kernel:
                 for y, order in zip(outputs, orders[len(arguments) :], strict=True)
             ]
         return {
-            n: sum_to(_resized(y, x.shape[call.batch_ndim :]), x.shape).astype(x.dtype)
+            n: sum_to(_resized(y, x.shape[call.batch_ndim :]), x.shape)
             for (n, x), y in zip(results.items(), outputs, strict=False)
         }
 

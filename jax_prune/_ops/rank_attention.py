@@ -61,10 +61,10 @@ def _gradient_scratch(
     module: ModuleType, examples: int, *, x: ShapeDtypeStruct, d_out: ShapeDtypeStruct, **_: Any
 ) -> int:
     """The handler splits the kernel's gradient into as many partial sums as fit into this."""
-    # A 16-bit x has spent its share on a gradient in float32.
-    room = 2 * (d_out.size + (x.size if x.dtype.itemsize > 2 else 0)) * x.dtype.itemsize
-    enough = _sorting_scratch(module, examples, x=x) + _PARTIAL_SUMS_BYTES // examples
-    return jax.core.min_dim(room, enough)
+    d_x_sums = 4 * x.size + 16 if x.dtype.itemsize == 2 else 0
+    room = 2 * (x.size + d_out.size) * x.dtype.itemsize
+    enough = d_x_sums + _sorting_scratch(module, examples, x=x) + _PARTIAL_SUMS_BYTES // examples
+    return jax.core.max_dim(d_x_sums, jax.core.min_dim(room, enough))
 
 
 rank_attention_op = define(
@@ -73,9 +73,6 @@ rank_attention_op = define(
     portable=_portable,
     kernel=Kernel(scratch=_sorting_scratch, takes_symbolic_sizes=True),
     gradient_kernel=Kernel(
-        sums=("d_kernel",),
-        accumulates=("d_x",),
-        scratch=_gradient_scratch,
-        takes_symbolic_sizes=True,
+        sums=("d_kernel",), scratch=_gradient_scratch, takes_symbolic_sizes=True
     ),
 )

@@ -18,7 +18,7 @@ from jax_prune._ops.take_rows import marker_attributes, refuse_packed
 # A count of rows that a negative length or an overflow has spoilt: int32's invalid marker.
 LOST = np.uint32(2**31)
 _COMPARED_SLOTS = 32
-_SLOTS_OF_A_BLOCK = 0  # TUNE 2048  # what a block of the kernel sums for itself
+_SLOTS_OF_A_BLOCK = 2048  # what a block of the kernel sums for itself
 
 
 def _are_few(slots: int) -> bool:

@@ -116,50 +116,6 @@ struct SharedTile {
     gather(from, rows, own);
   }
 
-  // Like `gather`, for the rows `row_at(r)` of a matrix with `count` rows at any addresses.
-  template <class RowAt>
-  __device__ void gather_unaligned(Matrix<T> from, uint32_t count, RowAt row_at) const {
-    constexpr int kChunks = kPasses * kPanels, kAtOnce = 4;
-    const auto shared_chunk = [&](int i) {
-      return address + own_offset() + i / kPanels * kPassRows * kPitch + i % kPanels * kPanelBytes;
-    };
-    // Where chunk i begins, and how many of its bytes exist.
-    const auto source_chunk = [&](int i, int& bytes) {
-      const uint32_t row = row_at(own_row(i / kPanels));
-      const int byte = i % kPanels * kPitch + own_byte();
-      bytes = row < count ? from.row_bytes - byte : 0;
-      return from.data + byte + uint64_t{row} * from.stride;
-    };
-    int bytes;
-    if (sizeof(T) >= 4 || from.is_aligned_to(4)) {
-#pragma unroll kAtOnce
-      for (int i = 0; i < kChunks; ++i) {
-        const char* source = source_chunk(i, bytes);
-#pragma unroll
-        for (int b = 0; b < kVectorBytes; b += 4) {
-          start_copy<4>(shared_chunk(i) + b, source + b, b < bytes);
-        }
-      }
-    } else if constexpr (sizeof(T) == 2) {
-#pragma unroll 1
-      for (int first = 0; first < kChunks; first += kAtOnce) {
-        uint32_t halves[kAtOnce][kVectorBytes / 2];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const auto* source = reinterpret_cast<const uint16_t*>(source_chunk(first + i, bytes));
-#pragma unroll
-          for (int h = 0; h < kVectorBytes / 2; ++h)
-            halves[i][h] = 2 * h < bytes ? __ldg(source + h) : 0;
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const auto word = [&](int w) { return halves[i][2 * w] | halves[i][2 * w + 1] << 16; };
-          *shared_pointer<uint4>(shared_chunk(first + i)) = {word(0), word(1), word(2), word(3)};
-        }
-      }
-    }
-  }
-
   // Call this once this thread's copies have arrived.
   __device__ void round_for_tensor_cores() const {
     if constexpr (std::is_same_v<T, float>) {

@@ -55,22 +55,39 @@ __device__ void wait() {
 #define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 \
   FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                     \
+  FIRST_32                                                                           \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define PRODUCT(shape, type) "wgmma.mma_async.sync.aligned." shape ".f32." type "." type
 
-// sums[64 x 64] = a[64 x 32 bytes] * b[64 x 32 bytes]^T, plus the old sums if `adds`. A 16-bit
+// sums[64 x N] = a[64 x 32 bytes] * b[N x 32 bytes]^T, plus the old sums if `adds`. A 16-bit
 // factor may lie transposed.
-template <class T, bool kTransposedA = false, bool kTransposedB = false>
+template <class T, int N = 64, bool kTransposedA = false, bool kTransposedB = false>
 __device__ void multiply(float* sums, uint64_t a, uint64_t b, bool adds) {
-  static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
-#define MULTIPLY(shape, type, order)                                                          \
-  WGMMA_ASM("{.reg .pred adds; setp.ne.b32 adds, %34, 0;" PRODUCT(                            \
-                shape, type) " {" FIRST_32 "}, %32, %33, adds, 1, 1" order ";}" : SUMS_16(0), \
-            SUMS_16(16) : "l"(a), "l"(b), "r"(int{adds}), "n"(int{kTransposedA}),             \
-            "n"(int{kTransposedB}))
-  if constexpr (std::is_same_v<T, __half>) MULTIPLY("m64n64k16", "f16", ", %35, %36");
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) MULTIPLY("m64n64k16", "bf16", ", %35, %36");
-  if constexpr (std::is_same_v<T, float>) MULTIPLY("m64n64k8", "tf32", "");
+  static_assert((N == 64 || N == 128) && (sizeof(T) == 2 || !(kTransposedA || kTransposedB)));
+#define FACTORS "l"(a), "l"(b), "r"(int{adds}), "n"(int{kTransposedA}), "n"(int{kTransposedB})
+#define MULTIPLY(terms, type, narrow_order, wide_order)                                      \
+  if constexpr (N == 64) {                                                                   \
+    WGMMA_ASM("{.reg .pred adds; setp.ne.b32 adds, %34, 0;" PRODUCT(                         \
+                  "m64n64" terms, type) " {" FIRST_32 "}, %32, %33, adds, 1, 1" narrow_order \
+                                        ";}" : SUMS_16(0),                                   \
+              SUMS_16(16) : FACTORS);                                                        \
+  } else {                                                                                   \
+    WGMMA_ASM("{.reg .pred adds; setp.ne.b32 adds, %66, 0;" PRODUCT(                         \
+                  "m64n128" terms, type) " {" FIRST_64 "}, %64, %65, adds, 1, 1" wide_order  \
+                                         ";}" : SUMS_16(0),                                  \
+              SUMS_16(16), SUMS_16(32), SUMS_16(48) : FACTORS);                              \
+  }
+  if constexpr (std::is_same_v<T, __half>) {
+    MULTIPLY("k16", "f16", ", %35, %36", ", %67, %68")
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    MULTIPLY("k16", "bf16", ", %35, %36", ", %67, %68")
+  } else {
+    MULTIPLY("k8", "tf32", "", "")
+  }
 #undef MULTIPLY
+#undef FACTORS
 }
 
 // sums[64 x N] += a[64 x 16] * b[16 x N], with `a` in registers. There is none for TF32.
@@ -111,6 +128,7 @@ __device__ void add_rows(float* sums, const uint32_t* a, uint32_t ones) {
 }
 
 #undef PRODUCT
+#undef FIRST_64
 #undef FIRST_32
 #undef FIRST_16
 #undef SUMS_16

@@ -16,6 +16,10 @@ __device__ inline uint32_t listed_item(const RankTask& task, uint32_t list, uint
   return task.sorted.items[list * task.length + place];
 }
 
+__device__ inline bool has_mutual_pairs(const RankTask& task, uint32_t list) {
+  return task.sorted.are_mutual && task.sorted.are_mutual[list];
+}
+
 template <class T>
 __device__ Matrix<T> matrix_of(const Rows& rows) {
   return {rows.data, rows.width};
@@ -54,6 +58,23 @@ struct Item {
              ((max(own, rank(slot)) > ranks) | (neighbour(slot) >= task.items.value()));
     }
     return own >= 1 && bad;
+  }
+
+  // Whether each pair that counts stands in its rank's slot, and its neighbour returns it likewise.
+  __device__ bool is_mutual(const RankTask& task) const {
+    const int32_t own = own_rank();
+    if (own < 1 || own > task.ranks) return own < 1;
+    bool mutual = true;
+#pragma unroll 4
+    for (int slot = 0; slot < task.ranks; ++slot) {
+      const bool exists = rank(slot) == slot + 1 && neighbour(slot) < task.items.value();
+      Item other = *this;
+      other.entries += (exists ? int64_t{neighbour(slot)} - row : 0) * task.table.width;
+      mutual &=
+          (rank(slot) < 1) | (exists & (other.own_rank() == slot + 1) &
+                              (other.rank(own - 1) == own) & (other.neighbour(own - 1) == row));
+    }
+    return mutual;
   }
 
   // The rank of the spans that it belongs to.

@@ -30,6 +30,9 @@ struct SortedLists {
   uint32_t* ends = nullptr;   // [lists, ranks + 1]
   Span* tiles = nullptr;      // [lists, tile_count], roughly in the order of their first items
   uint32_t tile_count = 0;
+  // [lists], for gradients: whether every pair is mutual, as in the tables of `rank_offsets`. Rank
+  // u then stands in slot u - 1, and an item is seen by exactly those that it sees.
+  uint32_t* are_mutual = nullptr;
 };
 
 // An item's number is example * items + row.
@@ -42,28 +45,17 @@ struct RankTask {
   Tensor kernel;
   Groups lists;
   uint32_t length;  // of a list
-  bool has_large_tiles;
   int tile_size;
   SortedLists sorted;
 };
 
-// 64 or 128, for a product that then has `blocks(size)` tiles.
-template <class Blocks>
-int faster_tile_size(const RankTask& task, Blocks blocks, int multiprocessors) {
-  const auto rounds = [&](int size) { return ceil_div(blocks(size), multiprocessors); };
-  // A large tile does the work of four small ones in the time of 2.5.
-  return task.has_large_tiles && 5 * rounds(128) < 2 * rounds(64) ? 128 : 64;
-}
-
 // Sets `task.sorted`, unless there are very many ranks or `scratch` has too little to give.
-void sort_items(RankTask& task, Scratch& scratch, cudaStream_t stream);
+void sort_items(RankTask& task, bool checks_pairs, Scratch& scratch, cudaStream_t stream);
 
 void mix_neighbours(const RankTask& task, cudaStream_t stream);
 
-// Adds to `d_x`.
-void scatter_to_neighbours(const RankTask& task, const Tensor& d_x, cudaStream_t stream);
-
-void sum_outer_products(const RankTask& task, const Tensor& d_kernel, Scratch scratch,
-                        cudaStream_t stream);
+// `d_x_sums` is `d_x` in the type of sums. Either gradient may be absent.
+void sum_gradients(const RankTask& task, const Tensor& d_x, void* d_x_sums, const Tensor& d_kernel,
+                   Scratch scratch, cudaStream_t stream);
 
 }  // namespace jax_prune::cuda

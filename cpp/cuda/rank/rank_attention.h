@@ -14,12 +14,13 @@ struct RankAttention {
   Tensor rank_offset;    // [items, 2 * ranks + 1]
   Tensor kernel;         // [ranks, ranks, features * outputs]
   Groups kernel_groups;  // the examples that share a kernel
-  Scratch scratch;       // for sorted items and partial sums, as far as they fit
+  Scratch
+      scratch;  // for a 16-bit d_x in floats; then for sorted items and partial sums, as they fit
 };
 
 struct RankGradients {
   Tensor d_out;
-  Tensor d_x;              // optional; in the type of sums
+  Tensor d_x;              // optional
   Tensor d_kernel;         // optional
   Groups d_kernel_groups;  // the examples that add to one gradient of the kernel
 };

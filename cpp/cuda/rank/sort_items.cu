@@ -4,12 +4,13 @@
 namespace jax_prune::cuda {
 namespace {
 
-constexpr int kThreads = 512, kWarps = kThreads / kWarpSize, kMaxChunks = 256;
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize, kMaxChunks = 256;
 constexpr int kMaxClasses = 64;  // the ranks, and 0
 
 struct Chunks {
   uint32_t count, length;
-  uint32_t* tallies;  // [lists, ranks + 1, count]
+  uint32_t* tallies;     // [lists, ranks + 1, count]
+  uint32_t* are_mutual;  // [lists, count]
 };
 
 // Calls `visit(number, rank, peers)` in all threads for the chunk's items, in order. `peers` are
@@ -33,10 +34,13 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ uint32_t counts[kMaxClasses + 1];
   if (threadIdx.x <= kMaxClasses) counts[threadIdx.x] = 0;
   __syncthreads();
-  for_each_item(task, chunks, [&](uint32_t, uint32_t rank, uint32_t peers) {
+  bool is_mutual = true;
+  for_each_item(task, chunks, [&](uint32_t number, uint32_t rank, uint32_t peers) {
+    if (task.sorted.are_mutual) is_mutual &= Item(task, number).is_mutual(task);
     if (peers_before(peers) == 0) atomicAdd(&counts[rank], __popc(peers));
   });
-  __syncthreads();
+  is_mutual = __syncthreads_and(is_mutual);
+  if (threadIdx.x == 0) chunks.are_mutual[blockIdx.x] = is_mutual;
   if (threadIdx.x > task.ranks) return;
   const uint32_t list = blockIdx.x / chunks.count, chunk = blockIdx.x % chunks.count;
   chunks.tallies[(list * (task.ranks + 1) + threadIdx.x) * chunks.count + chunk] =
@@ -80,6 +84,10 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ uint32_t next_place[kMaxClasses], by_warp[kMaxClasses + 1][kWarps + 1];
   const uint32_t list = blockIdx.x / chunks.count, chunk = blockIdx.x % chunks.count;
   const uint32_t warp = threadIdx.x / kWarpSize, classes = task.ranks + 1;
+  static_assert(kMaxChunks <= kThreads);
+  const bool decides = task.sorted.are_mutual && chunk == 0;
+  const uint32_t is_mutual =
+      decides && threadIdx.x < chunks.count ? chunks.are_mutual[blockIdx.x + threadIdx.x] : 1;
   for (uint32_t rank = warp; rank < classes; rank += kWarps) {
     const uint32_t* counts = chunks.tallies + (list * classes + rank) * chunks.count;
     Tally sums = {};
@@ -94,7 +102,8 @@ __global__ void __launch_bounds__(kThreads)
             __reduce_add_sync(kAllLanes, sums.total)};
     if (lane() == 0) tallies[rank] = sums;
   }
-  __syncthreads();
+  const bool are_mutual = __syncthreads_and(is_mutual);
+  if (decides && threadIdx.x == 0) task.sorted.are_mutual[list] = are_mutual;
   for (uint32_t rank = warp; rank < classes; rank += kWarps) {
     const uint32_t start = sum_over_ranks(
         task, [&](uint32_t other) { return other < rank ? tallies[other].total : 0; });
@@ -130,7 +139,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void sort_items(RankTask& task, Scratch& scratch, cudaStream_t stream) {
+void sort_items(RankTask& task, bool checks_pairs, Scratch& scratch, cudaStream_t stream) {
   const int64_t lists = task.lists.count, classes = task.ranks + 1;
   Chunks chunks;
   chunks.length = round_up(ceil_div(task.length, kMaxChunks), kThreads);
@@ -143,6 +152,8 @@ void sort_items(RankTask& task, Scratch& scratch, cudaStream_t stream) {
   sorted.items = rest.take<uint32_t>(lists * task.length);
   sorted.ends = rest.take<uint32_t>(lists * classes);
   chunks.tallies = rest.take<uint32_t>(lists * classes * chunks.count);
+  chunks.are_mutual = rest.take<uint32_t>(lists * chunks.count);
+  if (checks_pairs) sorted.are_mutual = rest.take<uint32_t>(lists);
   if (classes > kMaxClasses || rest.bytes < 0) return;
   scratch = rest;
   task.sorted = sorted;

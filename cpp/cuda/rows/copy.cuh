@@ -3,21 +3,20 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/common/launch.cuh"
 #include "cuda/rows/rows.h"
 
 namespace jax_prune::cuda {
 
-inline int64_t tune(const char* name, int64_t value) {  // TUNE
-  const char* text = getenv(name);                      // TUNE
-  return text ? atoll(text) : value;                    // TUNE
-}  // TUNE
-
 constexpr int kCopyThreads = 256;
-constexpr int kUnitsInFlight = 4;  // for each thread
+constexpr int kCopyBlocksResident = 4;
 constexpr int kMaxTileRows = 2048;
+
+// For each thread: enough to cover the latency of memory.
+HOST_DEVICE constexpr int units_in_flight(int unit_bytes) {
+  return unit_bytes <= 2 ? 12 : unit_bytes == 4 ? 8 : 4;
+}
 
 // Sources that name no row.
 constexpr int32_t kFilled = INT32_MAX, kInvalid = -1;
@@ -48,15 +47,14 @@ struct CopyPlan {
     unit_bytes = offsets & -offsets;
     require(unit_bytes >= copy.x.itemsize, "buffers must be aligned to their elements");
     row_units = row_bytes / unit_bytes;
-    streams = tune("STREAM", 0);  // TUNE
 
-    const int kBlocksPerMultiprocessor = tune("BPM", 4);
+    const int kBusyBlocks = getenv("BPM") ? atoi(getenv("BPM")) : 2;  // TUNE on each multiprocessor
     const int64_t width = std::max<int64_t>(row_units, 1), height = std::max<int64_t>(count, 1);
-    const int64_t busy_tiles = std::max<int64_t>(
-        kBlocksPerMultiprocessor * multiprocessors() / std::max<int64_t>(copy.examples, 1), 1);
+    const int64_t busy_tiles =
+        ceil_div(int64_t{kBusyBlocks} * multiprocessors(), std::max<int64_t>(copy.examples, 1));
     const int64_t share = std::max<int64_t>(ceil_div(height * width, busy_tiles), kCopyThreads);
     const int64_t most_units = std::clamp<int64_t>(
-        least_bytes / unit_bytes, kUnitsInFlight * kCopyThreads * tune("ROUNDS", 1), 1 << 20);
+        least_bytes / unit_bytes, units_in_flight(unit_bytes) * kCopyThreads, 1 << 20);
     const int64_t cuts = std::max(ceil_div(width, most_units), width / share);
     units = Divisor(ceil_div(width, cuts));
     parts = Divisor(ceil_div(width, units.value()));
@@ -81,7 +79,6 @@ struct CopyPlan {
   Divisor parts, row_tiles, units;  // the last: of one row in one tile
   uint32_t tile_rows, length, count;
   int unit_bytes;
-  bool streams;  // TUNE
   int64_t tiles, row_units, from_stride, to_stride;
   RowCopy copy;
 };
@@ -103,8 +100,6 @@ class TileCopy {
   // `source_of(i)` is the row of x for the tile's row i.
   template <bool kOneRow = false, class Sources>
   __device__ void run(Sources source_of) const {
-    if (plan_.unit_bytes == 16 && plan_.streams)
-      return run_in<uint4, kOneRow, true>(source_of);  // TUNE
     if (plan_.unit_bytes == 16) return run_in<uint4, kOneRow>(source_of);
     if (plan_.unit_bytes == 8) return run_in<uint64_t, kOneRow>(source_of);
     if (plan_.unit_bytes == 4) return run_in<uint32_t, kOneRow>(source_of);
@@ -132,8 +127,9 @@ class TileCopy {
     return unit;
   }
 
-  template <class Unit, bool kOneRow, bool kStreams = false, class Sources>
+  template <class Unit, bool kOneRow, class Sources>
   __device__ void run_in(Sources source_of) const {
+    constexpr int kUnitsInFlight = units_in_flight(sizeof(Unit));
     const Unit filler = fill<Unit>();
     Unit marker;
     memcpy(&marker, plan_.copy.marker, sizeof(Unit));
@@ -159,10 +155,7 @@ class TileCopy {
         const uint32_t source = sources[i];
         values[i] = sources[i] < 0 ? marker : filler;
         const auto* row = reinterpret_cast<const Unit*>(from_ + source * plan_.from_stride);
-        if constexpr (kStreams) {                                     // TUNE
-          if (source < plan_.length) values[i] = __ldcs(row + unit);  // TUNE
-        } else                                                        // TUNE
-          if (source < plan_.length) values[i] = row[unit];
+        if (source < plan_.length) values[i] = row[unit];
       });
       for_items([&](int i, bool exists, uint32_t row, uint32_t unit) {
         if (exists) reinterpret_cast<Unit*>(to_ + row * plan_.to_stride)[unit] = values[i];

@@ -11,6 +11,9 @@
 
 namespace jax_prune::cuda {
 
+// A block that reads all slots repays that by copying so many times as much.
+constexpr int kCopiedPerRead = 16;
+
 // The base of a Layout. `even_rows` is what each slot has in the result, or 0 if they differ.
 struct SlotCounts {
   SlotCounts(int64_t slots, int64_t even_rows)
@@ -33,7 +36,7 @@ __device__ int32_t find_source(uint32_t row, const SlotCounts& layout, const Dir
 
 // Each block sums all slots for itself.
 template <int kSlotsPerThread, class Layout>
-__global__ void __launch_bounds__(kCopyThreads)
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_few_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout) {
   __shared__ Directory<typename Layout::Slot, kSlotsPerThread> directory;
   __shared__ int32_t sources[kMaxTileRows];
@@ -128,7 +131,7 @@ __device__ void list_sources(const CopyPlan& plan, const Layout& layout, const S
 
 // The blocks sum the slots together, so the work is linear in their number.
 template <class Layout>
-__global__ void __launch_bounds__(kCopyThreads)
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_many_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout,
                     const __grid_constant__ SharedSums sums) {
   sum_chunks(layout, sums, plan.copy.examples);
@@ -151,14 +154,14 @@ __global__ void __launch_bounds__(kCopyThreads)
 template <class Layout>
 void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
   constexpr int kMostPerThread = 8;
-  if (layout.slots <= tune("FEW", kMostPerThread * kCopyThreads)) {
-    const int kCopiedPerRead = tune("CPR", 4);
+  if (layout.slots <= kMostPerThread * kCopyThreads) {
     const CopyPlan plan(copy, kCopiedPerRead * layout.slots * Layout::kSlotBytes);
     const auto kernel = layout.slots <= kCopyThreads ? copy_few_slots<1, Layout>
                                                      : copy_few_slots<kMostPerThread, Layout>;
     return launch(kernel, plan.grid(), stream, plan, layout);
   }
-  const CopyPlan plan(copy);
+  constexpr int kLeastTileBytes = 32 * 1024;
+  const CopyPlan plan(copy, kLeastTileBytes);
   const SharedSums sums(plan, layout.slots, scratch);
   const int64_t chunks = copy.examples * sums.chunks;
   require(chunks <= INT32_MAX, "too many slots");

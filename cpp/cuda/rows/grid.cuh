@@ -4,7 +4,6 @@
 #include <cooperative_groups.h>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/rows/copy.cuh"  // TUNE
 
 namespace jax_prune::cuda {
 
@@ -17,7 +16,6 @@ void launch_together(void (*kernel)(Parameters...), Grid grid, cudaStream_t stre
   if (grid.blocks == 0) return;
   int resident = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, grid.threads, 0));
-  resident = std::min<int>(resident, tune("RESIDENT", 8));  // TUNE
   const int64_t blocks = std::min<int64_t>(grid.blocks, resident * multiprocessors());
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
   check(cudaLaunchCooperativeKernel(kernel, blocks, grid.threads, pointers, 0, stream));

@@ -141,7 +141,7 @@ class BestTokens {
   Pruning p_;
 };
 
-__global__ void __launch_bounds__(kCopyThreads)
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_best_tokens(const __grid_constant__ CopyPlan plan,
                      const __grid_constant__ BestTokens best) {
   __shared__ int32_t sources[kMaxTileRows];

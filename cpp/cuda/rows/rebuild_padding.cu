@@ -54,10 +54,12 @@ struct ByStep : SlotCounts {
   Rebuilding p;
 };
 
+constexpr int kFewSlots = 256;
+
 // A plain step of few slots is two trips to memory and little else. Each block takes a row of one
 // slot, and each warp sums the lengths before it, without a barrier.
 template <int kSlotsPerLane>
-__global__ void __launch_bounds__(kCopyThreads)
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_row_of_slot(const StepSlots slot_at, uint32_t* count,
                      const __grid_constant__ CopyPlan plan) {
   const uint32_t slot = blockIdx.x / plan.parts;
@@ -77,7 +79,26 @@ __global__ void __launch_bounds__(kCopyThreads)
   copy.run_from(own.run().source(0, start, plan.length));
 }
 
-__global__ void __launch_bounds__(kCopyThreads)
+// Unlike Run::source, the tables may name a row beyond the run.
+__device__ int32_t source_by_offset(SlotLengths slot, int32_t start, uint32_t place,
+                                    uint32_t length) {
+  const Run run = slot.run();
+  const uint32_t row = add_counts(as_count(start), run.skip.from) + place;
+  return run.is_bad ? kInvalid : !run.count ? kFilled : within(row, length);
+}
+
+// The same as `copy_row_of_slot`, where a table says how far each slot has moved.
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
+    copy_row_by_offset(const StepSlots slot_at, const int32_t* offsets, uint32_t max_length,
+                       int32_t* sources, const __grid_constant__ CopyPlan plan) {
+  const uint32_t slot = blockIdx.x / plan.parts, part = blockIdx.x % plan.parts;
+  const int32_t source =
+      source_by_offset(slot_at(slot), slot * max_length - offsets[slot], 0, plan.length);
+  TileCopy(plan, {0, slot, 1, slot, part}).run_from(source);
+  if (part == 0 && threadIdx.x == 0) sources[slot] = source;
+}
+
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_by_offsets(const __grid_constant__ CopyPlan plan, const __grid_constant__ PaddingOffsets p,
                     Divisor by_max_length) {
   __shared__ int32_t sources[kMaxTileRows];
@@ -87,11 +108,8 @@ __global__ void __launch_bounds__(kCopyThreads)
   const uint32_t slots = p.slot_offsets.size[0];
 
   const auto source_at = [&](uint32_t slot, uint32_t place) {
-    const Run run = slot_at(slot).run();
-    const int32_t start = slot * by_max_length.value() - slot_offsets[slot];
-    // Unlike Run::source, the tables may name a row beyond the run.
-    const uint32_t row = add_counts(as_count(start), run.skip.from) + place;
-    return run.is_bad ? kInvalid : !run.count ? kFilled : within(row, plan.length);
+    return source_by_offset(slot_at(slot), slot * by_max_length.value() - slot_offsets[slot], place,
+                            plan.length);
   };
   Rows own = {};
 #pragma unroll 4
@@ -129,11 +147,11 @@ __global__ void __launch_bounds__(kCopyThreads)
 void rebuild_padding(const RowCopy& copy, const Rebuilding& p, cudaStream_t stream) {
   if (p.transposed) return copy_slots(copy, ByStep<true>(p), p.scratch, stream);
   const int64_t slots = p.step.lengths.size[0];
-  constexpr int kMostPerLane = 8;
   const bool has_row_for_each = !p.speculative && slots > 0 && copy.rows.size[0] == slots;
-  if (has_row_for_each && copy.examples == 1 && slots <= tune("DIRECT", kMostPerLane * kWarpSize)) {
+  if (has_row_for_each && copy.examples == 1 && slots <= kFewSlots) {
     const CopyPlan plan(copy, 0, 1);
-    const auto kernel = slots <= kWarpSize ? copy_row_of_slot<1> : copy_row_of_slot<kMostPerLane>;
+    const auto kernel =
+        slots <= kWarpSize ? copy_row_of_slot<1> : copy_row_of_slot<kFewSlots / kWarpSize>;
     return launch(kernel, plan.grid(), stream, StepSlots(p.step, 0, false),
                   p.count.example<uint32_t>(0), plan);
   }
@@ -141,9 +159,16 @@ void rebuild_padding(const RowCopy& copy, const Rebuilding& p, cudaStream_t stre
 }
 
 void rebuild_by_offsets(const RowCopy& copy, const PaddingOffsets& p, cudaStream_t stream) {
+  const int64_t slots = p.slot_offsets.size[0];
+  if (!p.row_offsets && copy.examples == 1 && slots > 0 && slots <= kFewSlots) {
+    const CopyPlan plan(copy, 0, 1);
+    return launch(copy_row_by_offset, plan.grid(), stream, StepSlots(p.step, 0, false),
+                  p.slot_offsets.example<int32_t>(0), p.max_length, p.sources.example<int32_t>(0),
+                  plan);
+  }
   // In a speculative step, each block counts the rows of all slots.
-  const int64_t read_bytes = p.row_offsets ? 2 * sizeof(int32_t) * p.slot_offsets.size[0] : 0;
-  const CopyPlan plan(copy, tune("CPR", 4) * read_bytes);
+  const int64_t read_bytes = p.row_offsets ? 2 * sizeof(int32_t) * slots : 0;
+  const CopyPlan plan(copy, kCopiedPerRead * read_bytes);
   launch(copy_by_offsets, plan.grid(), stream, plan, p, Divisor(p.max_length));
 }
 

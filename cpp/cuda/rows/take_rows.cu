@@ -3,7 +3,7 @@
 namespace jax_prune::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kCopyThreads)
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_by_index(const __grid_constant__ CopyPlan plan, const __grid_constant__ Tensor indices) {
   const Tile tile = plan.tile(blockIdx.x);
   const int64_t stride = indices.stride[0];

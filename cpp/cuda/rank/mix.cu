@@ -1,0 +1,41 @@
+#include "cuda/rank/tile.cuh"
+
+namespace jax_prune::cuda {
+namespace {
+
+template <class Kind>
+__global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
+    mix(const __grid_constant__ RankTask task, const __grid_constant__ ItemTiles tiles) {
+  using T = typename Kind::Element;
+  const ItemTile<Kind::size> tile(task, tiles, blockIdx.x);
+  if (tile.rank == 0) return fill_unranked<T>(tile, task.out);
+  const uint32_t* own_rows = tile.own_rows(task.out);
+  if (!__syncthreads_or(tile.has_item)) return;
+
+  const uint32_t features = task.x.width;
+  const Matrix<T> weights = tile.template weights<T>().from(tile.first_column);
+  BlockProduct<Kind, Adjacent::kTerms, Adjacent::kLines> product;
+  tile.for_all_neighbours(task.x, [&](const auto& layers, uint32_t filled, uint32_t first_rank) {
+    Cursor<T> next{filled, features};
+    const auto load = [&](auto left, auto right) {
+      const uint32_t* neighbours = layers.rows[next.layer()];
+      const uint32_t first = tile.first_weight(tile.rank, first_rank + next.layer()) + next.term;
+      left.load(matrix_of<T>(task.x).from(next.term), [&](int r) { return neighbours[r]; });
+      right.load(weights, [&](int r) { return next.term + r < features ? first + r : kNoRow; });
+      next.advance();
+    };
+    product.add(next.steps(), load, [] {});
+  });
+  product.store(matrix_of<T>(task.out).from(tile.first_column), [&](int r) { return own_rows[r]; });
+}
+
+}  // namespace
+
+void mix_neighbours(const RankTask& task, cudaStream_t stream) {
+  const ItemTiles tiles(task, task.out.width);
+  const Grid grid{tiles.blocks, kTileThreads, product_shared_bytes(task.tile_size)};
+  visit_product(task.dtype, task.full_precision, task.tile_size,
+                [&]<class Kind>(Kind) { launch(mix<Kind>, grid, stream, task, tiles); });
+}
+
+}  // namespace jax_prune::cuda

@@ -1,0 +1,138 @@
+// For the result and the gradient for x, a block takes a tile of items with one own rank and a band
+// of columns. It multiplies once for each rank among the items' neighbours.
+#pragma once
+
+#include "cuda/common/block_product.cuh"
+#include "cuda/rank/item.cuh"
+
+namespace jax_prune::cuda {
+
+struct ItemTiles {
+  Divisor bands, tiles, classes;
+  int64_t blocks;
+
+  ItemTiles(const RankTask& task, uint32_t columns)
+      : bands(ceil_div(columns, task.tile_size)),
+        tiles(task.sorted.items ? task.sorted.tile_count
+                                : ceil_div(task.length, task.tile_size) * (task.ranks + 1)),
+        classes(task.ranks + 1),
+        blocks(task.lists.count * tiles.value() * ceil_div(columns, task.tile_size)) {}
+};
+
+// Row numbers in shared memory. A tile has its neighbours here, in a layer for each rank.
+template <int kSize>
+struct Layers {
+  static constexpr int kCount = 16;
+
+  uint32_t rows[kCount][kSize];
+
+  __device__ static Layers& of_block() {
+    __shared__ Layers layers;
+    return layers;
+  }
+};
+
+// Walks through the layers that hold any neighbour, and through each in steps.
+template <class T>
+struct Cursor {
+  uint32_t layers, terms, term = 0;
+
+  __device__ uint32_t steps() const { return __popc(layers) * ceil_div(terms, kStepTerms<T>); }
+  __device__ int layer() const { return __ffs(layers) - 1; }
+  __device__ bool ends_layer() const { return term + kStepTerms<T> >= terms; }
+
+  __device__ void advance() {
+    if (ends_layer()) layers &= layers - 1;
+    term = ends_layer() ? 0 : term + kStepTerms<T>;
+  }
+};
+
+// The first kSize threads have one of the tile's places each.
+template <int kSize>
+struct ItemTile {
+  const RankTask& task;
+  uint32_t list, first_column, rank;
+  bool has_item;
+  Item item;
+
+  __device__ ItemTile(const RankTask& task, const ItemTiles& blocks, uint32_t block)
+      : task(task),
+        list(block / blocks.bands / blocks.tiles),
+        first_column(block % blocks.bands * kSize) {
+    const uint32_t number = block / blocks.bands % blocks.tiles;
+    const uint32_t begin = number / blocks.classes * kSize;
+    Span span{number % blocks.classes, begin, min(begin + kSize, task.length)};
+    if (task.sorted.items) span = task.sorted.tiles[block / blocks.bands];
+    rank = span.rank;
+    has_item = span.begin + threadIdx.x < span.end;
+    item = Item(task, has_item ? listed_item(task, list, span.begin + threadIdx.x) : 0);
+    if (!task.sorted.items) has_item &= item.sound_rank(task) == rank;
+  }
+
+  // Where the items lie in `rows`. Other threads may read this after a barrier.
+  __device__ const uint32_t* own_rows(const Rows& rows) const {
+    __shared__ uint32_t numbers[kSize];
+    if (threadIdx.x < kSize) numbers[threadIdx.x] = has_item ? item.row_in(rows) : kNoRow;
+    return numbers;
+  }
+
+  template <class T>
+  __device__ Matrix<T> weights() const {
+    return {task.kernel.example<T>(task.lists.first(list)), task.out.width};
+  }
+
+  // The first row of `weights` for a pair of ranks.
+  __device__ uint32_t first_weight(uint32_t own_rank, uint32_t other_rank) const {
+    return ((own_rank - 1) * task.ranks + other_rank - 1) * task.x.width;
+  }
+
+  // Calls `use(layers, filled, first_rank)` until all neighbours have been in a layer, as rows of
+  // `rows`. A rank that an item repeats comes again. `use` must end with a barrier.
+  template <class Use>
+  __device__ void for_all_neighbours(const Rows& rows, Use use) const {
+    constexpr uint32_t kCount = Layers<kSize>::kCount, kRepeats = 1 << kCount;
+    auto& layers = Layers<kSize>::of_block();
+    __shared__ uint4 by_warp;
+    const uint32_t first_row = rows.first(item.example);
+    for (uint32_t first = 0, repeat = 0; first < task.ranks;) {
+      if (threadIdx.x < kSize) {
+#pragma unroll
+        for (auto& layer : layers.rows) layer[threadIdx.x] = kNoRow;
+      }
+      uint32_t filled = 0, seen = 0;
+#pragma unroll 4
+      for (uint32_t slot = 0; has_item && slot < task.ranks; ++slot) {
+        const uint32_t layer = item.rank(slot) - (first + 1), row = item.neighbour(slot);
+        if (layer >= kCount) continue;
+        const uint32_t earlier = seen >> layer & 1 ? item.equal_ranks_before(slot) : 0;
+        seen |= 1 << layer;
+        if (earlier == repeat) layers.rows[layer][threadIdx.x] = first_row + row;
+        filled |= earlier == repeat ? 1 << layer : earlier > repeat ? kRepeats : 0;
+      }
+      filled = __reduce_or_sync(kAllLanes, filled);
+      if (lane() == 0) (&by_warp.x)[threadIdx.x / kWarpSize] = filled;
+      __syncthreads();
+      filled = by_warp.x | by_warp.y | by_warp.z | by_warp.w;
+      use(layers, filled % kRepeats, first + 1);
+      repeat = filled & kRepeats ? repeat + 1 : 0;
+      if (repeat == 0) first += kCount;
+    }
+  }
+};
+
+// Items without a rank get zeros, and those with a bad pair NaN.
+template <class T, int kSize>
+__device__ void fill_unranked(const ItemTile<kSize>& tile, const Rows& to) {
+  const RankTask& task = tile.task;
+  const bool is_bad = tile.has_item && tile.item.is_bad(task);
+  const uint32_t own_row = tile.item.row_in(to);
+  const uint32_t end = min(tile.first_column + kSize, to.width);
+  for (uint32_t lanes = __ballot_sync(kAllLanes, tile.has_item); lanes; lanes &= lanes - 1) {
+    const int owner = __ffs(lanes) - 1;
+    T* row = matrix_of<T>(to).at(__shfl_sync(kAllLanes, own_row, owner), 0);
+    const T value = static_cast<T>(__shfl_sync(kAllLanes, is_bad ? NAN : 0.f, owner));
+    for (uint32_t c = tile.first_column + lane(); c < end; c += kWarpSize) row[c] = value;
+  }
+}
+
+}  // namespace jax_prune::cuda
