@@ -70,8 +70,6 @@ struct BatchMap {
   static constexpr int kMaxAxes = 6;
   struct Axis {
     int64_t stride = 0, size = 1;
-
-    bool operator==(const Axis&) const = default;
   };
 
   int last = 0;
@@ -92,8 +90,6 @@ struct BatchMap {
     }
     return offset + example * axes[last].stride;
   }
-
-  bool operator==(const BatchMap& other) const { return std::ranges::equal(axes, other.axes); }
 
   // Adds a slower axis. Axes that continue each other become one, which spares a division.
   void add_axis(int64_t size, int64_t stride) {
@@ -132,8 +128,6 @@ struct Tensor {
 struct Groups {
   int64_t count = 1, members = 1;
   BatchMap first, member_offset;
-
-  bool operator==(const Groups&) const = default;
 
   // Each example on its own.
   static Groups singles(int64_t examples) {

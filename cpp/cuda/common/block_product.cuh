@@ -2,6 +2,7 @@
 // steps, two ahead of the sums.
 #pragma once
 
+#include "cuda/common/cluster.cuh"
 #include "cuda/common/factor.cuh"
 
 namespace jax_prune::cuda {
@@ -17,7 +18,7 @@ struct ProductKind {
 };
 
 constexpr int kProductStages = 3;
-constexpr int product_shared_bytes(int size) { return kProductStages * 2 * size * 128; }
+HOST_DEVICE constexpr int product_shared_bytes(int size) { return kProductStages * 2 * size * 128; }
 
 template <class Kind, Adjacent kLeftAdjacent, Adjacent kRightAdjacent>
 class BlockProduct {
@@ -122,6 +123,32 @@ class BlockProduct {
     };
     if (is_whole) return store_with([](auto run, To* at, int) { run.store(at); });
     store_with([](auto run, To* at, int count) { run.store_first(at, count); });
+  }
+
+  // The same for the sum over a cluster of `blocks`, of which this is number `block`.
+  template <class To, class RowAt>
+  __device__ void store_sum_of_cluster(Matrix<To> to, RowAt row_at, uint32_t block,
+                                       uint32_t blocks) const {
+    constexpr int kRowRuns = kSize / 4, kPitch = kRowRuns + 4;
+    static_assert(kSize * kPitch * sizeof(Run) <= product_shared_bytes(kSize));
+    Run* runs = reinterpret_cast<Run*>(dynamic_shared_memory());
+    write([&](int r) { return [=](int column, Run run) { runs[r * kPitch + column / 4] = run; }; });
+    sync_cluster();
+    for (uint32_t i = block * kTileThreads + threadIdx.x; i < kSize * kRowRuns;
+         i += blocks * kTileThreads) {
+      const uint32_t r = i / kRowRuns, row = row_at(r);
+      const int column = i % kRowRuns * 4;
+      if (row == kNoRow || column >= to.width()) continue;
+      Run terms[kMaxClusterBlocks] = {}, sum = {};
+#pragma unroll
+      for (int b = 0; b < kMaxClusterBlocks; ++b) {
+        if (b < blocks) terms[b] = *in_block(&runs[r * kPitch + column / 4], b);
+      }
+#pragma unroll
+      for (const Run& term : terms) sum += term;
+      sum.template as<To>().store_first(to.at(row, 0) + column, to.width() - column);
+    }
+    leave_cluster();
   }
 
  private:

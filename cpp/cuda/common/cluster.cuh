@@ -24,6 +24,14 @@ __device__ inline void sync_cluster() {
   wait_for_cluster();
 }
 
+// A block's shared memory goes with it, so it waits until no other reads that. Orders no writes.
+__device__ inline void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+  wait_for_cluster();
+}
+
 // The same shared variable in another block of the cluster.
 template <class T>
 __device__ T* in_block(T* variable, [[maybe_unused]] int block) {

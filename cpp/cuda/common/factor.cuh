@@ -19,8 +19,8 @@ class Factor {
   static constexpr int kChunk = kVectorBytes / sizeof(T), kOwnChunks = kLines * 8 / kTileThreads;
 
  public:
-  // Tensor cores transpose only 16-bit factors. For the others, each thread loads square blocks of
-  // elements to where their transposes belong, and turns them there.
+  // Tensor cores transpose only 16-bit factors. For the others, a warp owns a quarter of the lines,
+  // and each lane turns square blocks of elements in its registers.
   static constexpr bool kLiesTransposed = kAdjacent == Adjacent::kLines && sizeof(T) == 2;
   static constexpr bool kNeedsTurning = kAdjacent == Adjacent::kLines && !kLiesTransposed;
   using Tile = std::conditional_t<kLiesTransposed, SharedTile<T, kLines, kStepTerms<T>>,
@@ -40,31 +40,32 @@ class Factor {
   template <class RowAt>
   __device__ void load(Matrix<T> from, RowAt row_at) const {
     const Position own = first_chunk();
-    // Where this thread's chunk i comes from, and how many of its bytes exist.
-    const auto source = [&](int i, int& bytes) {
-      const uint32_t row = row_at(own.row + further(i).row);
-      const int byte = own.byte + further(i).byte;
-      bytes = row == kNoRow ? 0 : from.row_bytes - byte;
-      return from.data + byte + uint64_t{row} * from.stride;
-    };
-    const auto target = [&](int i) { return own.address + further(i).address; };
-    int bytes;
+    const char* first = kept(from.data + own.byte);
+    const int own_bytes = from.row_bytes - own.byte;
     if (from.is_aligned_to(kVectorBytes)) {
+      uint32_t rows[kOwnChunks];  // a copy makes later reads of shared memory wait
+#pragma unroll
+      for (int i = 0; i < kOwnChunks; ++i) rows[i] = row_at(own.row + further(i).row);
 #pragma unroll
       for (int i = 0; i < kOwnChunks; ++i) {
-        const char* chunk = source(i, bytes);
-        start_copy<kVectorBytes>(target(i), chunk, bytes > 0);
+        start_copy<kVectorBytes>(own.address + further(i).address,
+                                 first + uint64_t{rows[i]} * from.stride + further(i).byte,
+                                 rows[i] < (further(i).byte < own_bytes ? kNoRow : 0));
       }
-    } else if (sizeof(T) >= 4 || from.is_aligned_to(4)) {
-#pragma unroll 4
-      for (int i = 0; i < kOwnChunks; ++i) {
-        const char* chunk = source(i, bytes);
+      return;
+    }
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (int done = 0; done < kOwnChunks; done += kAtOnce) {
+      Piece pieces[kAtOnce];
 #pragma unroll
-        for (int b = 0; b < kVectorBytes; b += 4)
-          start_copy<4>(target(i) + b, chunk + b, b < bytes);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Position more = further(done + i);
+        const uint32_t row = row_at(own.row + more.row);
+        pieces[i] = {first + uint64_t{row} * from.stride + more.byte,
+                     row == kNoRow ? 0 : own_bytes - more.byte, own.address + more.address};
       }
-    } else if constexpr (sizeof(T) == 2) {
-      load_halves(source, target);
+      load_unaligned(pieces, sizeof(T) >= 4 || from.is_aligned_to(4));
     }
   }
 
@@ -73,24 +74,21 @@ class Factor {
   __device__ void prepare() const {
     if constexpr (kRoundsToTf32 || kNeedsTurning) {
       const uint32_t own = first_chunk().address;
+      Chunk loaded[kOwnChunks];
 #pragma unroll
-      for (int first = 0; first < kOwnChunks; first += kChunk) {
-        const auto chunk = [&](int i) {
-          return shared_pointer<T>(own + further(first + i).address);
-        };
-        Chunk block[kChunk];
+      for (int i = 0; i < kOwnChunks; ++i) {
+        loaded[i] = Chunk::load(shared_pointer<T>(own + further(i).address));
+      }
+      if constexpr (kNeedsTurning) __syncwarp();
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) block[i] = Chunk::load(chunk(i));
+      for (int i = 0; i < kOwnChunks; ++i) {
+        Chunk ready = loaded[i];
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) {
-          Chunk ready;
-#pragma unroll
-          for (int j = 0; j < kChunk; ++j) {
-            ready[j] = kNeedsTurning ? block[j][i] : block[i][j];
-            if constexpr (kRoundsToTf32) ready[j] = bit_cast<float>(to_tf32(ready[j]));
-          }
-          ready.store(chunk(i));
+        for (int j = 0; j < kChunk; ++j) {
+          if constexpr (kNeedsTurning) ready[j] = loaded[i - i % kChunk + j][i % kChunk];
+          if constexpr (kRoundsToTf32) ready[j] = bit_cast<float>(to_tf32(ready[j]));
         }
+        ready.store(shared_pointer<T>(kNeedsTurning ? turned(i) : own + further(i).address));
       }
     }
   }
@@ -130,48 +128,72 @@ class Factor {
     return line / 32 * 32 + line % 4 * 8 + line / 4 % 4 * 2 + line / 16 % 2;
   }
 
-  // Eight threads share 128 bytes of a row.
+  struct Piece {
+    const char* source;
+    int bytes;  // that exist, from there on
+    uint32_t address;
+  };
+
+  // In a factor that needs turning: the lanes that share a row, and a warp's first line.
+  static constexpr int kRowLanes = kLines / 4 / kChunk;
+  __device__ static int warp_line() { return tile_thread() / kWarpSize * (kLines / 4); }
+  __device__ static int own_line() { return warp_line() + lane() % kRowLanes * kChunk; }
+
+  // Eight threads fill 128 adjacent bytes of shared memory. Other copies are several times slower.
   __device__ Position first_chunk() const {
     const int group = tile_thread() / 8, byte = tile_thread() % 8 * kVectorBytes;
     if constexpr (kNeedsTurning) {
-      const int far_byte = group / 8 * 128 + byte;
-      return {group % 8 * kChunk, far_byte,
-              tile_.at(place_of(far_byte / sizeof(T)), group % 8 * kVectorBytes)};
+      return {lane() / kRowLanes * kChunk, own_line() * static_cast<int>(sizeof(T)),
+              tile_.address + place_of(warp_line() + lane() / 8) * Tile::kPitch + byte};
     } else {
       return {line_at(group), byte, tile_.at(group, byte)};
     }
   }
 
   // From a thread's first chunk to its chunk i.
-  __device__ static Position further(uint32_t i) {
+  __device__ static Position further(int i) {
     if constexpr (kNeedsTurning) {
-      const int row = i % kChunk, byte = i / kChunk * 256;
-      return {row, byte, uint32_t(place_of(byte / sizeof(T) + row) * Tile::kPitch)};
+      return {i % kChunk + i / kChunk * (kWarpSize / kRowLanes * kChunk), 0,
+              static_cast<uint32_t>(place_of(4 * i) * Tile::kPitch)};
     } else {
       const int place = i / Tile::kPanels * 16, panel = i % Tile::kPanels;
       return {line_at(place), panel * 128,
-              uint32_t(place * Tile::kPitch + panel * Tile::kPanelBytes)};
+              static_cast<uint32_t>(place * Tile::kPitch + panel * Tile::kPanelBytes)};
     }
   }
 
-  // Asynchronous copies need four-byte alignment.
-  template <class Source, class Target>
-  __device__ static void load_halves(Source source, Target target) {
-    constexpr int kAtOnce = 4;
-#pragma unroll 1
-    for (int first = 0; first < kOwnChunks; first += kAtOnce) {
-      uint32_t halves[kAtOnce][kChunk];
+  // Where row i of this thread's turned blocks belongs.
+  __device__ uint32_t turned(int i) const {
+    const int term = first_chunk().row + further(i - i % kChunk).row;
+    return tile_.at(place_of(own_line()), term * sizeof(T)) + place_of(i % kChunk) * Tile::kPitch;
+  }
+
+  // Asynchronous copies need whole words.
+  template <int N>
+  __device__ static void load_unaligned(const Piece (&pieces)[N], bool has_words) {
+    if (has_words) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        int bytes;
-        const auto* chunk = reinterpret_cast<const uint16_t*>(source(first + i, bytes));
+      for (int i = 0; i < 4 * N; ++i) {
+        const Piece& piece = pieces[i / 4];
+        const int byte = i % 4 * 4;
+        start_copy<4>(piece.address + byte, piece.source + byte, byte < piece.bytes);
+      }
+    } else if constexpr (sizeof(T) == 2) {
+      uint32_t halves[N][kChunk];
 #pragma unroll
-        for (int h = 0; h < kChunk; ++h) halves[i][h] = 2 * h < bytes ? __ldg(chunk + h) : 0;
+      for (int i = 0; i < N; ++i) {
+        const auto* source = reinterpret_cast<const uint16_t*>(pieces[i].source);
+#pragma unroll
+        for (int h = 0; h < kChunk; ++h)
+          halves[i][h] = 2 * h < pieces[i].bytes ? __ldg(source + h) : 0;
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
+      for (int i = 0; i < N; ++i) {
         const auto word = [&](int w) { return halves[i][2 * w] | halves[i][2 * w + 1] << 16; };
-        *shared_pointer<uint4>(target(first + i)) = {word(0), word(1), word(2), word(3)};
+        // nvcc 13.0 never finishes compiling this store through `shared_pointer`.
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(pieces[i].address),
+                     "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
+                     : "memory");
       }
     }
   }

@@ -30,12 +30,14 @@ struct Grid {
   int cluster_blocks = 1;
 };
 
+constexpr int kMaxClusterBlocks = 8;
+
 // Kernels that the driver compiled from sm_80 code have no clusters, even on a card that has.
 template <class... Parameters>
 int max_cluster_blocks(void (*kernel)(Parameters...)) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90 ? 8 : 1;
+  return attributes.ptxVersion >= 90 ? kMaxClusterBlocks : 1;
 }
 
 // The dynamic shared memory that every supported card has, and that this one has.

@@ -20,7 +20,7 @@ Shares plan_shares(const RankTask& task, const Tensor& d_kernel, int64_t wanted,
   const int64_t ranks = task.ranks;
   Shares shares{.stride = round_up(d_kernel.size[2], 4),
                 .parts = scratch.data,
-                .d_kernel = d_kernel,
+                .d_kernel = Kernels(d_kernel),
                 .output_bands = Divisor(ceil_div(task.out.width, task.tile_size)),
                 .feature_bands = Divisor(ceil_div(task.x.width, task.tile_size)),
                 .ranks = Divisor(ranks)};
@@ -31,7 +31,7 @@ Shares plan_shares(const RankTask& task, const Tensor& d_kernel, int64_t wanted,
       std::min(wanted / slot_blocks, scratch.bytes / (slot_parts * shares.stride * sum_bytes));
   // Sorted ranks have unknown lengths, and each may end with a short share.
   const int64_t cuts = std::clamp<int64_t>(task.sorted.items ? slots - ranks + 1 : slots / ranks, 1,
-                                           ceil_div(task.length, kLeastShare));
+                                           std::max<int64_t>(task.length / kLeastShare, 1));
   shares.length = Divisor(ceil_div(task.length, cuts));
   shares.slots = Divisor(task.sorted.items ? cuts + ranks - 1 : cuts * ranks);
   shares.blocks = slot_blocks * shares.slots.value();
@@ -56,18 +56,22 @@ void launch_add_shares(const RankTask& task, const Shares& shares, cudaStream_t 
 void sum_gradients(const RankTask& task, const Tensor& d_x, void* d_x_sums, const Tensor& d_kernel,
                    Scratch scratch, cudaStream_t stream) {
   const XGradient x{Rows(d_x), static_cast<char*>(d_x_sums),
-                    ItemTiles(task, d_x ? task.x.width : 0)};
+                    ItemTiles(task, d_x ? task.x.width : 0, task.splits)};
   const RunBlocks runs(task);
   const Grid pass{d_x ? task.lists.count * runs.list_blocks.value() : 0, RunBlocks::kThreads};
   visit_product(task.dtype, task.full_precision, task.tile_size, [&]<class Kind>(Kind) {
     using T = typename Kind::Element;
-    // Shares take long, so they start first, and leave the other gradient half of the room.
-    int wanted = multiprocessors() * Kind::resident_blocks / (d_x ? 2 : 1);
+    // Shares take long, so they start first, and leave the other gradient a quarter of the room.
+    int wanted = multiprocessors() * Kind::resident_blocks * (d_x ? 3 : 4) / 4;
     if (getenv("WB")) wanted = atoi(getenv("WB"));  // TUNE
     const Shares shares =
         d_kernel ? plan_shares(task, d_kernel, wanted, sizeof(Sum<T>), scratch) : Shares{};
 
-    launch(pass_over_sums<Sum<T>, true>, pass, stream, task, x, runs);
+    if (task.sorted.are_mutual) {
+      launch(pass_over_sums<Sum<T>, true>, pass, stream, task, x, runs);
+    } else if (d_x) {
+      check(cudaMemsetAsync(d_x_sums, 0, d_x.elements * sizeof(Sum<T>), stream));
+    }
     const Grid grid{shares.blocks + x.tiles.blocks, kTileThreads, product_shared_bytes(Kind::size)};
     launch(find_gradients<Kind>, grid, stream, task, shares, x);
     if (d_kernel && shares.length.value() < task.length) launch_add_shares<T>(task, shares, stream);

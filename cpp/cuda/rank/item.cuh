@@ -8,7 +8,9 @@ namespace jax_prune::cuda {
 
 // The number of the item at `place` in a list, before it is sorted.
 __device__ inline uint32_t unsorted_item(const RankTask& task, uint32_t list, uint32_t place) {
-  return task.lists.example(list, place / task.items) * task.items.value() + place % task.items;
+  const uint32_t example =
+      task.lists.first_example(list) + task.lists.member_offset(place / task.items);
+  return example * task.items.value() + place % task.items;
 }
 
 __device__ inline uint32_t listed_item(const RankTask& task, uint32_t list, uint32_t place) {

@@ -13,7 +13,7 @@ struct Shares {
   Divisor length, slots;  // a list has at most `slots` shares
   int64_t stride;         // of a pair of ranks in `parts`
   void* parts;            // [lists, slots, ranks, stride]
-  Tensor d_kernel;
+  Kernels d_kernel;
   Divisor output_bands, feature_bands, ranks;
   int64_t blocks;
 };
@@ -38,7 +38,7 @@ template <class T>
 __device__ T* gradient_of(const RankTask& task, const Shares& shares, uint32_t list,
                           uint32_t own_rank, uint32_t rank) {
   const int64_t pair = (own_rank - 1) * task.ranks + rank - 1;
-  return shares.d_kernel.example<T>(task.lists.first(list)) + pair * shares.d_kernel.size[2];
+  return shares.d_kernel.of<T>(task.lists.first_example(list)) + pair * shares.d_kernel.pair_size;
 }
 
 template <class S>
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(AddBlocks::kThreads)
   const uint32_t runs = blocks.runs.value(), ways = AddBlocks::kThreads / blocks.runs;
   const int64_t first =
       (int64_t{blockIdx.x % blocks.pair_blocks} * runs + threadIdx.x % blocks.runs) * 4;
-  const int64_t count = shares.d_kernel.size[2] - first;
+  const int64_t count = shares.d_kernel.pair_size - first;
   const Sum<T>* parts = part_of<Sum<T>>(task, shares, list, own.first, rank) + first;
   Run sum = {};
   for (uint32_t part = threadIdx.x / blocks.runs; count > 0 && part < own.count;) {

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
   const Matrix<T> weights = tile.template weights<T>().from(tile.first_column);
   BlockProduct<Kind, Adjacent::kTerms, Adjacent::kLines> product;
   tile.for_all_neighbours(task.x, [&](const auto& layers, uint32_t filled, uint32_t first_rank) {
-    Cursor<T> next{filled, features};
+    Cursor<T> next(filled, features, tile.split, tiles.splits);
     const auto load = [&](auto left, auto right) {
       const uint32_t* neighbours = layers.rows[next.layer()];
       const uint32_t first = tile.first_weight(tile.rank, first_rank + next.layer()) + next.term;
@@ -24,18 +24,26 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
       right.load(weights, [&](int r) { return next.term + r < features ? first + r : kNoRow; });
       next.advance();
     };
-    product.add(next.steps(), load, [] {});
+    product.add(next.steps, load, [] {});
   });
-  product.store(matrix_of<T>(task.out).from(tile.first_column), [&](int r) { return own_rows[r]; });
+  const Matrix<T> out = matrix_of<T>(task.out).from(tile.first_column);
+  const auto row_at = [&](int r) { return own_rows[r]; };
+  if constexpr (Kind::size == 64) {
+    if (tiles.splits.value() > 1)
+      return product.store_sum_of_cluster(out, row_at, tile.split, tiles.splits.value());
+  }
+  product.store(out, row_at);
 }
 
 }  // namespace
 
 void mix_neighbours(const RankTask& task, cudaStream_t stream) {
-  const ItemTiles tiles(task, task.out.width);
-  const Grid grid{tiles.blocks, kTileThreads, product_shared_bytes(task.tile_size)};
-  visit_product(task.dtype, task.full_precision, task.tile_size,
-                [&]<class Kind>(Kind) { launch(mix<Kind>, grid, stream, task, tiles); });
+  visit_product(task.dtype, task.full_precision, task.tile_size, [&]<class Kind>(Kind) {
+    const int splits = task.splits > 1 ? std::min(task.splits, max_cluster_blocks(mix<Kind>)) : 1;
+    const ItemTiles tiles(task, task.out.width, splits);
+    const Grid grid{tiles.blocks, kTileThreads, product_shared_bytes(Kind::size), splits};
+    launch(mix<Kind>, grid, stream, task, tiles);
+  });
 }
 
 }  // namespace jax_prune::cuda

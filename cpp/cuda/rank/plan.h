@@ -6,17 +6,70 @@
 
 namespace jax_prune::cuda {
 
+// A BatchMap in multiples of `unit`, for numbers and results below 2^31. It takes a tenth of the
+// code.
+class SmallMap {
+ public:
+  SmallMap() = default;
+  explicit SmallMap(const BatchMap& map, int64_t unit = 1) : last_(map.last) {
+    for (int a = 0; a <= last_; ++a) {
+      axes_[a] = {Divisor(map.axes[a].size),
+                  static_cast<uint32_t>(map.axes[a].stride / std::max<int64_t>(unit, 1))};
+    }
+    slowest_stride_ = axes_[last_].stride;
+  }
+
+  HOST_DEVICE uint32_t operator()(uint32_t number) const {
+    uint32_t offset = 0;
+    NO_UNROLL for (int a = 0; a < last_; ++a) {
+      offset += number % axes_[a].size * axes_[a].stride;
+      number = number / axes_[a].size;
+    }
+    return offset + number * slowest_stride_;
+  }
+
+ private:
+  int last_ = 0;
+  uint32_t slowest_stride_ = 0;
+  struct {
+    Divisor size;
+    uint32_t stride;
+  } axes_[BatchMap::kMaxAxes] = {};
+};
+
 // The rows of all examples as one matrix.
 struct Rows {
   char* data = nullptr;
   uint32_t width = 0;
-  BatchMap first;  // an example's first row
+  SmallMap first;  // an example's first row
 
   Rows() = default;
   explicit Rows(const Tensor& tensor)
-      : data(static_cast<char*>(tensor.data)), width(tensor.size[1]), first(tensor.batch) {
-    for (BatchMap::Axis& axis : first.axes) axis.stride /= std::max<int64_t>(width, 1);
+      : data(static_cast<char*>(tensor.data)), width(tensor.size[1]), first(tensor.batch, width) {}
+};
+
+// The kernels of all examples, or their gradients.
+struct Kernels {
+  void* data = nullptr;
+  int64_t pair_size = 0, size = 0;
+  SmallMap number;
+
+  Kernels() = default;
+  explicit Kernels(const Tensor& tensor)
+      : data(tensor.data),
+        pair_size(tensor.size[2]),
+        size(tensor.size[0] * tensor.size[1] * pair_size),
+        number(tensor.batch, size) {}
+
+  template <class T>
+  HOST_DEVICE T* of(uint32_t example) const {
+    return static_cast<T*>(data) + number(example) * size;
   }
+};
+
+struct Lists {
+  int64_t count;
+  SmallMap first_example, member_offset;
 };
 
 // Places in a list. Rank 0 stands for the items that have none, or a bad pair.
@@ -42,10 +95,11 @@ struct RankTask {
   uint32_t ranks;
   Divisor items;
   Rows table, x, out;  // `out` may be its cotangent
-  Tensor kernel;
-  Groups lists;
+  Kernels kernels;
+  Lists lists;
   uint32_t length;  // of a list
   int tile_size;
+  int splits;  // so many blocks share the steps of a tile, which must then be small
   SortedLists sorted;
 };
 

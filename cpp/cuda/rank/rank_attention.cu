@@ -1,14 +1,24 @@
-// Chooses the size of tiles, and whether to sort the items first.
+// Chooses how to cut the work into blocks, by an estimate of its time.
+#include <cmath>
+
 #include "cuda/common/block_product.cuh"
 #include "cuda/rank/plan.h"
 
 namespace jax_prune::cuda {
 namespace {
 
-// Measured on an H100, in steps of a small tile on each multiprocessor.
-struct Tuning {
-  static constexpr double kStepsToSort = 24, kStepsToStartTile = 6;
-  static constexpr double kLargeStep = 2.3;  // it does the work of four small ones
+// Microseconds on an H100, for a block with a small or a large tile.
+struct Costs {
+  double start, step;            // as long as it takes
+  double busy_start, busy_step;  // as long as it keeps its multiprocessor from other blocks
+  int resident_blocks;
+};
+constexpr Costs kSmallTile{2.5, 0.38, 1.0, 0.19, 4}, kLargeTile{3.5, 0.55, 2.2, 0.5, 2};
+constexpr double kSortCost = 6, kSplitCost = 1;
+
+struct Cut {
+  int tile_size, splits;
+  bool sorts;
 };
 
 // The products of one launch: for each item and rank, `terms` into `columns`, and perhaps the outer
@@ -18,19 +28,49 @@ struct Work {
   bool has_outer_products;
 };
 
-double steps_for(const RankTask& task, Work work, int itemsize, int size, bool is_sorted) {
-  const int64_t ranks = task.ranks, tiles = ceil_div(task.length, size), terms = 128 / itemsize;
-  const int64_t blocks = task.lists.count * ceil_div(work.columns, size) *
-                         (is_sorted ? tiles + (ranks - 1) / 2 : tiles * ranks);
-  double steps = ceil_div(blocks, multiprocessors()) *
-                 (ranks * ceil_div(work.terms, terms) + Tuning::kStepsToStartTile);
+double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int processors) {
+  const Costs& costs = cut.tile_size == 64 ? kSmallTile : kLargeTile;
+  const int64_t ranks = task.ranks, size = cut.tile_size, terms = 128 / itemsize;
+  const int64_t tiles = ceil_div(task.length, size), lists = task.lists.count;
+  const int64_t blocks = lists * ceil_div(work.columns, size) * cut.splits *
+                         (cut.sorts ? tiles + (ranks - 1) / 2 : tiles * ranks);
+  const int64_t steps = ceil_div(ranks * ceil_div(work.terms, terms), cut.splits);
+  const double waiting =
+      ceil_div(blocks, processors * costs.resident_blocks) * (costs.start + steps * costs.step);
+  double busy = ceil_div(blocks, processors) * (costs.busy_start + steps * costs.busy_step);
   if (work.has_outer_products) {
     // Unsorted, each own rank passes over all items, at about a quarter of the cost of a step.
-    const double pair_steps = ceil_div(task.length, terms) * (is_sorted ? 1 : 1 + ranks / 4.);
-    steps += (pair_steps + ranks * Tuning::kStepsToStartTile) * ranks * task.lists.count *
-             ceil_div(task.x.width, size) * ceil_div(task.out.width, size) / multiprocessors();
+    const double pair_steps = ceil_div(task.length, terms) * (cut.sorts ? 1 : 1 + ranks / 4.);
+    busy += (pair_steps * costs.busy_step + ranks * costs.busy_start) * ranks * lists *
+            ceil_div(task.x.width, size) * ceil_div(task.out.width, size) / processors;
   }
-  return steps * (size == 64 ? 1 : Tuning::kLargeStep) + is_sorted * Tuning::kStepsToSort;
+  return std::hypot(waiting, busy) + cut.sorts * kSortCost + (cut.splits > 1) * kSplitCost;
+}
+
+Cut fastest_cut(const RankTask& task, Work work, int itemsize) {
+  constexpr int kListBytes = 10 * 1024;
+  const bool fits_large =
+      itemsize < 8 && product_shared_bytes(128) + kListBytes <= max_shared_bytes();
+  const int processors = multiprocessors();
+  Cut fastest;
+  double least = INFINITY;
+  const auto consider = [&](Cut cut) {
+    const double time = estimate(task, work, itemsize, cut, processors);
+    if (time < least) least = time, fastest = cut;
+  };
+  for (const bool sorts : {false, true}) {
+    for (int splits = 1; splits <= kMaxClusterBlocks; ++splits) consider({64, splits, sorts});
+    if (fits_large) consider({128, 1, sorts});
+  }
+  if (const char* text = getenv("CUT")) {  // TUNE
+    int s;
+    sscanf(text, "%d,%d,%d", &fastest.tile_size, &fastest.splits, &s);
+    fastest.sorts = s;  // TUNE
+  }  // TUNE
+  if (getenv("SAY"))
+    printf("cut %d,%d,%d est %.1f\n", fastest.tile_size, fastest.splits, fastest.sorts, least),
+        fflush(stdout);  // TUNE
+  return fastest;
 }
 
 // May sort the items, into the front of `scratch`.
@@ -47,21 +87,15 @@ RankTask plan(const RankAttention& p, const Tensor& out, const Groups& lists, Wo
                 .table = Rows(p.rank_offset),
                 .x = Rows(p.x),
                 .out = Rows(out),
-                .kernel = p.kernel,
-                .lists = lists,
+                .kernels = Kernels(p.kernel),
+                .lists = {lists.count, SmallMap(lists.first), SmallMap(lists.member_offset)},
                 .length = static_cast<uint32_t>(lists.members * items)};
 
-  const auto steps = [&](int size, bool sorts) {
-    return steps_for(task, work, p.x.itemsize, size, sorts);
-  };
-  bool sorts = steps(64, true) < steps(64, false);
-  if (getenv("S")) sorts = atoi(getenv("S"));  // TUNE
-  constexpr int kListBytes = 10 * 1024;
-  const bool fits_large =
-      p.x.itemsize < 8 && product_shared_bytes(128) + kListBytes <= max_shared_bytes();
-  task.tile_size = fits_large && steps(128, sorts) < steps(64, sorts) ? 128 : 64;
-  if (getenv("TS")) task.tile_size = atoi(getenv("TS"));                        // TUNE
-  if (sorts) sort_items(task, checks_pairs && !getenv("NM"), scratch, stream);  // TUNE
+  const Cut cut = fastest_cut(task, work, p.x.itemsize);
+  task.tile_size = cut.tile_size;
+  task.splits = cut.splits;
+  // Blocks that share a tile of a gradient add their parts with atomics.
+  if (cut.sorts) sort_items(task, checks_pairs && cut.splits == 1, scratch, stream);
   return task;
 }
 

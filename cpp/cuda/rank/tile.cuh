@@ -8,15 +8,16 @@
 namespace jax_prune::cuda {
 
 struct ItemTiles {
-  Divisor bands, tiles, classes;
+  Divisor splits, bands, tiles, classes;
   int64_t blocks;
 
-  ItemTiles(const RankTask& task, uint32_t columns)
-      : bands(ceil_div(columns, task.tile_size)),
+  ItemTiles(const RankTask& task, uint32_t columns, int splits)
+      : splits(splits),
+        bands(ceil_div(columns, task.tile_size)),
         tiles(task.sorted.items ? task.sorted.tile_count
                                 : ceil_div(task.length, task.tile_size) * (task.ranks + 1)),
         classes(task.ranks + 1),
-        blocks(task.lists.count * tiles.value() * ceil_div(columns, task.tile_size)) {}
+        blocks(task.lists.count * tiles.value() * ceil_div(columns, task.tile_size) * splits) {}
 };
 
 // Row numbers in shared memory. A tile has its neighbours here, in a layer for each rank.
@@ -35,9 +36,18 @@ struct Layers {
 // Walks through the layers that hold any neighbour, and through each in steps.
 template <class T>
 struct Cursor {
-  uint32_t layers, terms, term = 0;
+  uint32_t layers, terms, term = 0, steps;
 
-  __device__ uint32_t steps() const { return __popc(layers) * ceil_div(terms, kStepTerms<T>); }
+  // Takes one of `splits` even parts of the steps.
+  __device__ Cursor(uint32_t filled, uint32_t terms, uint32_t split, const Divisor& splits)
+      : layers(filled), terms(terms) {
+    const uint32_t layer_steps = ceil_div(terms, kStepTerms<T>), all = __popc(layers) * layer_steps;
+    uint32_t skipped = all * split / splits;
+    steps = all * (split + 1) / splits - skipped;
+    for (; skipped > 0 && skipped >= layer_steps; skipped -= layer_steps) layers &= layers - 1;
+    term = skipped * kStepTerms<T>;
+  }
+
   __device__ int layer() const { return __ffs(layers) - 1; }
   __device__ bool ends_layer() const { return term + kStepTerms<T> >= terms; }
 
@@ -51,14 +61,15 @@ struct Cursor {
 template <int kSize>
 struct ItemTile {
   const RankTask& task;
-  uint32_t list, first_column, rank;
+  uint32_t split, list, first_column, rank;
   bool has_item;
   Item item;
 
   __device__ ItemTile(const RankTask& task, const ItemTiles& blocks, uint32_t block)
-      : task(task),
-        list(block / blocks.bands / blocks.tiles),
-        first_column(block % blocks.bands * kSize) {
+      : task(task), split(block % blocks.splits) {
+    block = block / blocks.splits;
+    list = block / blocks.bands / blocks.tiles;
+    first_column = block % blocks.bands * kSize;
     const uint32_t number = block / blocks.bands % blocks.tiles;
     const uint32_t begin = number / blocks.classes * kSize;
     Span span{number % blocks.classes, begin, min(begin + kSize, task.length)};
@@ -78,7 +89,7 @@ struct ItemTile {
 
   template <class T>
   __device__ Matrix<T> weights() const {
-    return {task.kernel.example<T>(task.lists.first(list)), task.out.width};
+    return {task.kernels.of<T>(task.lists.first_example(list)), task.out.width};
   }
 
   // The first row of `weights` for a pair of ranks.
@@ -99,10 +110,12 @@ struct ItemTile {
 #pragma unroll
         for (auto& layer : layers.rows) layer[threadIdx.x] = kNoRow;
       }
-      uint32_t filled = 0, seen = 0;
-#pragma unroll 4
+      uint32_t filled = 0, seen = 0, next_rank = item.rank(0), next_row = item.neighbour(0);
+#pragma unroll 1
       for (uint32_t slot = 0; has_item && slot < task.ranks; ++slot) {
-        const uint32_t layer = item.rank(slot) - (first + 1), row = item.neighbour(slot);
+        const uint32_t layer = next_rank - (first + 1), row = next_row;
+        if (slot + 1 < task.ranks)
+          next_rank = item.rank(slot + 1), next_row = item.neighbour(slot + 1);
         if (layer >= kCount) continue;
         const uint32_t earlier = seen >> layer & 1 ? item.equal_ranks_before(slot) : 0;
         seen |= 1 << layer;
@@ -123,6 +136,7 @@ struct ItemTile {
 // Items without a rank get zeros, and those with a bad pair NaN.
 template <class T, int kSize>
 __device__ void fill_unranked(const ItemTile<kSize>& tile, const Rows& to) {
+  if (tile.split > 0) return;
   const RankTask& task = tile.task;
   const bool is_bad = tile.has_item && tile.item.is_bad(task);
   const uint32_t own_row = tile.item.row_in(to);

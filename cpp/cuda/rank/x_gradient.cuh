@@ -41,7 +41,7 @@ __device__ void find_x_gradient(const RankTask& task, const XGradient& d_x, uint
   const auto sums = Matrix<Sum<T>>(d_x.sums, task.x.width).from(tile.first_column);
   BlockProduct<Kind, Adjacent::kTerms, Adjacent::kTerms> product;
   const auto add_layers = [&](const auto& layers, uint32_t filled, uint32_t first_rank) {
-    Cursor<T> next{filled, task.out.width}, added = next;
+    Cursor<T> next(filled, task.out.width, tile.split, d_x.tiles.splits), added = next;
     const auto load = [&](auto left, auto right) {
       const uint32_t* neighbours = layers.rows[next.layer()];
       const uint32_t other = first_rank + next.layer();
@@ -54,8 +54,8 @@ __device__ void find_x_gradient(const RankTask& task, const XGradient& d_x, uint
                  [&](int r) { return r < sums.width() ? first + r : kNoRow; });
       next.advance();
     };
-    product.add(next.steps(), load, [&] {
-      if (!gathers && added.ends_layer()) {
+    product.add(next.steps, load, [&] {
+      if (!gathers && (--added.steps == 0 || added.ends_layer())) {
         product.write([&](int r) {
           const uint32_t neighbour = layers.rows[added.layer()][r];
           Sum<T>* row = sums.at(neighbour, 0);

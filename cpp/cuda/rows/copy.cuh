@@ -48,7 +48,9 @@ struct CopyPlan {
     require(unit_bytes >= copy.x.itemsize, "buffers must be aligned to their elements");
     row_units = row_bytes / unit_bytes;
 
-    const int kBusyBlocks = getenv("BPM") ? atoi(getenv("BPM")) : 2;  // TUNE on each multiprocessor
+    constexpr int kBusyBlocks = 2;  // on each multiprocessor
+    constexpr int64_t kLeastNarrowBytes = 32 * 1024;
+    if (unit_bytes < sizeof(uint4)) least_bytes = std::max(least_bytes, kLeastNarrowBytes);
     const int64_t width = std::max<int64_t>(row_units, 1), height = std::max<int64_t>(count, 1);
     const int64_t busy_tiles =
         ceil_div(int64_t{kBusyBlocks} * multiprocessors(), std::max<int64_t>(copy.examples, 1));

@@ -68,8 +68,9 @@ struct SharedSums {
   }
 
   __device__ uint32_t* totals(uint32_t example) const { return words + example * example_words; }
-  __device__ uint32_t* rows_before(uint32_t example) const { return totals(example) + 2 * chunks; }
-  __device__ uint32_t* sources(uint32_t example) const { return rows_before(example) + slots + 1; }
+  // Where slots begin in the result; or in x, if all have the same rows and so need no `sources`.
+  __device__ uint32_t* starts(uint32_t example) const { return totals(example) + 2 * chunks; }
+  __device__ uint32_t* sources(uint32_t example) const { return starts(example) + slots + 1; }
 
   uint32_t chunks, slots;
   int64_t example_words;
@@ -94,7 +95,8 @@ __device__ void list_sources(const CopyPlan& plan, const Layout& layout, const S
   __shared__ Directory<typename Layout::Slot, 1> directory;
   // Where chunks are few, several blocks share the rows of each.
   const uint32_t all_chunks = plan.copy.examples * sums.chunks;
-  const uint32_t shares = max(gridDim.x / all_chunks, 1u), share = blockIdx.x % shares;
+  const uint32_t shares = layout.even_rows ? 1 : max(gridDim.x / all_chunks, 1u),
+                 share = blockIdx.x % shares;
   uint32_t summed = 0;  // `start` is the sum of this example's chunks before that one
   Rows start = {};
   for (uint32_t task = blockIdx.x / shares; task < all_chunks;
@@ -116,10 +118,12 @@ __device__ void list_sources(const CopyPlan& plan, const Layout& layout, const S
     const uint32_t count = min(layout.slots - first, uint32_t{kCopyThreads});
     directory.build(slot_at, count, start);
     if (share == 0 && threadIdx.x < count) {
-      uint32_t* rows_before = sums.rows_before(example) + first;
-      rows_before[threadIdx.x + 1] = directory.start(threadIdx.x + 1).to;
-      if (first + threadIdx.x == 0) rows_before[0] = 0;
+      uint32_t* starts = sums.starts(example) + first;
+      const Rows next = directory.start(threadIdx.x + 1);
+      starts[threadIdx.x + 1] = layout.even_rows ? next.from : next.to;
+      if (first + threadIdx.x == 0) starts[0] = 0;
     }
+    if (layout.even_rows) continue;
     uint32_t* sources = sums.sources(example);
     const uint32_t end = min(directory.start(count).to, plan.count);
     for (uint32_t row = start.to + share * kCopyThreads + threadIdx.x; row < end;
@@ -138,16 +142,29 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
   sync_grid();
   list_sources(plan, layout, sums);
   sync_grid();
+  __shared__ int32_t sources[kMaxTileRows];
   for (uint32_t number = blockIdx.x; number < plan.tiles; number += gridDim.x) {
     const Tile tile = plan.tile(number);
-    const uint32_t* rows_before = sums.rows_before(tile.example);
-    const uint32_t* sources = sums.sources(tile.example) + tile.first_row;
-    const uint32_t total = rows_before[layout.slots];
-    const auto source_of = [&](uint32_t i) -> int32_t {
-      return tile.first_row + i < total ? sources[i] : kFilled;
+    const uint32_t *starts = sums.starts(tile.example), *listed = sums.sources(tile.example);
+    const auto rows_before = [&](uint32_t slot) {
+      return layout.even_rows ? slot * layout.even_rows : starts[slot];
     };
+    const auto slot_at = layout.reader(tile.example);
+    const uint32_t total = rows_before(layout.slots);
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
+      const uint32_t row = tile.first_row + i,
+                     slot = min(row / layout.by_even_rows, layout.slots - 1);
+      const int32_t source = layout.even_rows ? slot_at(slot).source(row - rows_before(slot),
+                                                                     starts[slot], plan.length)
+                                              : listed[row];
+      sources[i] = row < total ? source : kFilled;
+    }
+    __syncthreads();
+    const auto source_of = [&](uint32_t i) { return sources[i]; };
     TileCopy(plan, tile).run(source_of);
-    layout.report(plan, tile, source_of, [&](uint32_t slot) { return rows_before[slot]; });
+    layout.report(plan, tile, source_of, rows_before);
+    __syncthreads();
   }
 }
 
