@@ -27,7 +27,10 @@ class Factor {
                                   SharedTile<T, kStepTerms<T>, kLines>>;
   using Chunk = Vector<T, kChunk>;
 
-  __device__ explicit Factor(uint32_t number) : tile_(Tile::number(number)) {}
+  // In a cluster, accesses need the address bits that Tile::number drops, and wgmma must not see
+  // them.
+  __device__ explicit Factor(uint32_t number)
+      : tile_{shared_address(dynamic_shared_memory()) + number * Tile::kBytes}, number_(number) {}
 
   // Lines change places within 32, so that a thread's sums lie in runs of four columns, and turned
   // blocks meet no bank twice.
@@ -112,7 +115,7 @@ class Factor {
 
   // The same for wgmma, from a multiple of 64 lines on.
   __device__ uint64_t description(int place, int term) const {
-    return wgmma::advance(wgmma::describe(tile_.address, Tile::kPitch),
+    return wgmma::advance(wgmma::describe(Tile::number(number_).address, Tile::kPitch),
                           kLiesTransposed ? place / 64 * Tile::kPanelBytes + term * Tile::kPitch
                                           : place * Tile::kPitch + term * sizeof(T));
   }
@@ -199,6 +202,7 @@ class Factor {
   }
 
   Tile tile_;
+  uint32_t number_;
 };
 
 }  // namespace jax_prune::cuda
