@@ -1,5 +1,5 @@
 // A block's product of two matrices whose rows are gathered. They pass through shared memory in
-// steps, two ahead of the sums.
+// steps, which are loaded ahead of the sums.
 #pragma once
 
 #include "cuda/common/cluster.cuh"
@@ -17,8 +17,13 @@ struct ProductKind {
   static constexpr int resident_blocks = kSize == 64 && sizeof(T) < 8 ? 4 : 2;
 };
 
-constexpr int kProductStages = 3;
-HOST_DEVICE constexpr int product_shared_bytes(int size) { return kProductStages * 2 * size * 128; }
+// A product has as many stages as the block's shared memory holds. The deep pipeline is for small
+// tiles in few blocks, where no other block fills the waits.
+constexpr int kPlainStages = 3, kDeepStages = 6;
+
+HOST_DEVICE constexpr int product_shared_bytes(int size, int stages = kPlainStages) {
+  return stages * 2 * size * 128;
+}
 
 template <class Kind, Adjacent kLeftAdjacent, Adjacent kRightAdjacent>
 class BlockProduct {
@@ -36,26 +41,29 @@ class BlockProduct {
   // Adds `steps` steps. `load(left, right)` starts to load the next, and `after()` follows each.
   template <class Load, class After>
   __device__ void add(uint32_t steps, Load load, After after) {
+    const uint32_t stages = is_deep() ? kDeepStages : kPlainStages;
     const auto start_loading = [&](uint32_t step, uint32_t stage) {
       if (step < steps) load(Left(2 * stage), Right(2 * stage + 1));
       end_copy_group();
     };
     const auto prepare = [&](uint32_t step, uint32_t stage) {
-      wait_for_copy_groups<1>();
+      is_deep() ? wait_for_copy_groups<kDeepStages - 2>()
+                : wait_for_copy_groups<kPlainStages - 2>();
       if (step >= steps) return;
       Left(2 * stage).template prepare<kIsTf32>();
       Right(2 * stage + 1).template prepare<kIsTf32>();
     };
 #pragma unroll 1
-    for (int step = 0; step < 2; ++step) start_loading(step, step);
+    for (uint32_t step = 0; step < stages - 1; ++step) start_loading(step, step);
     prepare(0, 0);
 #pragma unroll 1
-    for (uint32_t step = 0, stage = 0, next = 1, spare = 2; step < steps; ++step) {
+    for (uint32_t step = 0, stage = 0, spare = stages - 1; step < steps; ++step) {
+      const uint32_t next = stage + 1 == stages ? 0 : stage + 1;
       const Left left(2 * stage);
       const Right right(2 * stage + 1);
       publish_tiles();
       if constexpr (kTakesWgmma) start_wgmma(left, right);
-      start_loading(step + 2, spare);
+      start_loading(step + stages - 1, spare);
       if constexpr (!Kind::takes_tensor_cores) {
         add_in_full_precision(left, right);
       } else if constexpr (!kTakesWgmma) {
@@ -67,8 +75,8 @@ class BlockProduct {
         for (auto& band : sums_) wait_for(band);
       }
       after();
-      const uint32_t used = stage;
-      stage = next, next = spare, spare = used;
+      spare = stage;
+      stage = next;
     }
     __syncthreads();
   }
@@ -152,6 +160,12 @@ class BlockProduct {
   }
 
  private:
+  __device__ static bool is_deep() {
+    uint32_t bytes;
+    asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+    return kSize == 64 && bytes == product_shared_bytes(kSize, kDeepStages);
+  }
+
   __device__ void start_wgmma(Left left, Right right) {
 #pragma unroll
     for (auto& band : sums_) wgmma::pin(band);

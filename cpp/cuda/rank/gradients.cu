@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
 // About `wanted` blocks, as far as their sums fit into `scratch`.
 Shares plan_shares(const RankTask& task, const Tensor& d_kernel, int64_t wanted, int sum_bytes,
                    Scratch scratch) {
-  const int kLeastShare = getenv("LS") ? atoi(getenv("LS")) : 256;  // TUNE
+  constexpr int kLeastShare = 512;
   const int64_t ranks = task.ranks;
   Shares shares{.stride = round_up(d_kernel.size[2], 4),
                 .parts = scratch.data,
@@ -62,8 +62,7 @@ void sum_gradients(const RankTask& task, const Tensor& d_x, void* d_x_sums, cons
   visit_product(task.dtype, task.full_precision, task.tile_size, [&]<class Kind>(Kind) {
     using T = typename Kind::Element;
     // Shares take long, so they start first, and leave the other gradient a quarter of the room.
-    int wanted = multiprocessors() * Kind::resident_blocks * (d_x ? 3 : 4) / 4;
-    if (getenv("WB")) wanted = atoi(getenv("WB"));  // TUNE
+    const int wanted = multiprocessors() * Kind::resident_blocks * (d_x ? 3 : 4) / 4;
     const Shares shares =
         d_kernel ? plan_shares(task, d_kernel, wanted, sizeof(Sum<T>), scratch) : Shares{};
 
@@ -72,8 +71,8 @@ void sum_gradients(const RankTask& task, const Tensor& d_x, void* d_x_sums, cons
     } else if (d_x) {
       check(cudaMemsetAsync(d_x_sums, 0, d_x.elements * sizeof(Sum<T>), stream));
     }
-    const Grid grid{shares.blocks + x.tiles.blocks, kTileThreads, product_shared_bytes(Kind::size)};
-    launch(find_gradients<Kind>, grid, stream, task, shares, x);
+    launch(find_gradients<Kind>, product_grid(task, shares.blocks + x.tiles.blocks), stream, task,
+           shares, x);
     if (d_kernel && shares.length.value() < task.length) launch_add_shares<T>(task, shares, stream);
     if constexpr (sizeof(T) == 2) launch(pass_over_sums<T, false>, pass, stream, task, x, runs);
   });

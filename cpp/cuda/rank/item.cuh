@@ -50,16 +50,18 @@ struct Item {
     return count;
   }
 
-  // Whether a pair that counts names a rank or a row that does not exist.
-  __device__ bool is_bad(const RankTask& task) const {
+  // Whether a pair counts, and names a rank or a row that does not exist.
+  __device__ bool is_bad(const RankTask& task, uint32_t slot) const {
     const int32_t own = own_rank(), ranks = task.ranks;
+    return (min(own, rank(slot)) >= 1) &
+           ((max(own, rank(slot)) > ranks) | (neighbour(slot) >= task.items.value()));
+  }
+
+  __device__ bool is_bad(const RankTask& task) const {
     bool bad = false;
 #pragma unroll 4
-    for (int slot = 0; slot < ranks; ++slot) {
-      bad |= (rank(slot) >= 1) &
-             ((max(own, rank(slot)) > ranks) | (neighbour(slot) >= task.items.value()));
-    }
-    return own >= 1 && bad;
+    for (uint32_t slot = 0; slot < task.ranks; ++slot) bad |= is_bad(task, slot);
+    return bad;
   }
 
   // Whether each pair that counts stands in its rank's slot, and its neighbour returns it likewise.

@@ -74,6 +74,10 @@ struct Queue {
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) items[i] = Item(task, numbers[i]);
+    bool is_foreign[N];  // a sorted span has no such items
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      is_foreign[i] = !task.sorted.items && items[i].own_rank() != span.rank;
     const uint32_t slots = are_mutual ? rank : task.ranks;
 #pragma unroll 2
     for (uint32_t slot = are_mutual ? rank - 1 : 0; slot < slots; ++slot) {
@@ -81,12 +85,13 @@ struct Queue {
       for (int i = 0; i < N; ++i) {
         const uint32_t neighbour = items[i].neighbour(slot);
         if (items[i].rank(slot) == rank && --left[i] == 0) neighbours[i] = neighbour;
+        if (!task.sorted.items) is_foreign[i] |= items[i].is_bad(task, slot);
       }
     }
     uint32_t own = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (!task.sorted.items && items[i].sound_rank(task) != span.rank) left[i] = 1;
+      if (is_foreign[i]) left[i] = 1;
       own += (left[i] <= 0) + (left[i] < 0) * kRepeats;
     }
     const Sums sums = scan_block<kTileThreads>(own);

@@ -39,13 +39,9 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
 
 void mix_neighbours(const RankTask& task, cudaStream_t stream) {
   visit_product(task.dtype, task.full_precision, task.tile_size, [&]<class Kind>(Kind) {
-    const int splits =
-        task.splits > 1 && !getenv("NOCL") /*TUNE*/ ? std::min(task.splits,
-                                                               max_cluster_blocks(mix<Kind>))
-                                                    : 1;
+    const int splits = task.splits > 1 ? std::min(task.splits, max_cluster_blocks(mix<Kind>)) : 1;
     const ItemTiles tiles(task, task.out.width, splits);
-    const Grid grid{tiles.blocks, kTileThreads, product_shared_bytes(Kind::size), splits};
-    launch(mix<Kind>, grid, stream, task, tiles);
+    launch(mix<Kind>, product_grid(task, tiles.blocks, splits), stream, task, tiles);
   });
 }
 

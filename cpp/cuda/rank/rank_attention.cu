@@ -1,8 +1,7 @@
 // Chooses how to cut the work into blocks, by an estimate of its time.
 #include <cmath>
 
-#include "cuda/common/block_product.cuh"
-#include "cuda/rank/plan.h"
+#include "cuda/rank/tile.cuh"
 
 namespace jax_prune::cuda {
 namespace {
@@ -14,7 +13,7 @@ struct Costs {
   int resident_blocks;
 };
 constexpr Costs kSmallTile{2.5, 0.38, 1.0, 0.19, 4}, kLargeTile{3.5, 0.55, 2.2, 0.5, 2};
-constexpr double kSortCost = 6, kSplitCost = 1;
+constexpr double kSortCost = 6, kSplitCostPerBlock = 0.008;
 
 struct Cut {
   int tile_size, splits;
@@ -44,13 +43,12 @@ double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int proc
     busy += (pair_steps * costs.busy_step + ranks * costs.busy_start) * ranks * lists *
             ceil_div(task.x.width, size) * ceil_div(task.out.width, size) / processors;
   }
-  return std::hypot(waiting, busy) + cut.sorts * kSortCost + (cut.splits > 1) * kSplitCost;
+  return std::hypot(waiting, busy) + cut.sorts * kSortCost +
+         (cut.splits > 1) * blocks * kSplitCostPerBlock;
 }
 
 Cut fastest_cut(const RankTask& task, Work work, int itemsize) {
-  constexpr int kListBytes = 10 * 1024;
-  const bool fits_large =
-      itemsize < 8 && product_shared_bytes(128) + kListBytes <= max_shared_bytes();
+  const bool fits_large = itemsize < 8 && has_ample_shared_memory();
   const int processors = multiprocessors();
   Cut fastest;
   double least = INFINITY;
@@ -62,14 +60,6 @@ Cut fastest_cut(const RankTask& task, Work work, int itemsize) {
     for (int splits = 1; splits <= kMaxClusterBlocks; ++splits) consider({64, splits, sorts});
     if (fits_large) consider({128, 1, sorts});
   }
-  if (const char* text = getenv("CUT")) {  // TUNE
-    int s;
-    sscanf(text, "%d,%d,%d", &fastest.tile_size, &fastest.splits, &s);
-    fastest.sorts = s;  // TUNE
-  }  // TUNE
-  if (getenv("SAY"))
-    printf("cut %d,%d,%d est %.1f\n", fastest.tile_size, fastest.splits, fastest.sorts, least),
-        fflush(stdout);  // TUNE
   return fastest;
 }
 

@@ -20,6 +20,19 @@ struct ItemTiles {
         blocks(task.lists.count * tiles.value() * ceil_div(columns, task.tile_size) * splits) {}
 };
 
+// Whether the card has the shared memory for large tiles, or for small ones in a deep pipeline.
+inline bool has_ample_shared_memory() {
+  constexpr int kListBytes = 10 * 1024;
+  return product_shared_bytes(128) + kListBytes <= max_shared_bytes();
+}
+
+inline Grid product_grid(const RankTask& task, int64_t blocks, int cluster_blocks = 1) {
+  const bool is_deep = task.tile_size == 64 && cluster_blocks == 1 &&
+                       blocks <= 2 * multiprocessors() && has_ample_shared_memory();
+  const int bytes = product_shared_bytes(task.tile_size, is_deep ? kDeepStages : kPlainStages);
+  return {blocks, kTileThreads, bytes, cluster_blocks};
+}
+
 // Row numbers in shared memory. A tile has its neighbours here, in a layer for each rank.
 template <int kSize>
 struct Layers {

@@ -2,6 +2,7 @@
 //
 //   Slot               has `extent()` and `source(place, start, length)`, as a RunSlot has
 //   kSlotBytes         what is read to know one
+//   kMayBeEven         whether all may have the same rows in the result
 //   reader(example)    a function that loads a Slot by its number
 //   report(plan, tile, source_of, rows_before)     writes any further results
 #pragma once
@@ -55,6 +56,47 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
   const auto source_of = [&](uint32_t i) { return sources[i]; };
   copy.run(source_of);
   layout.report(plan, tile, source_of, [&](uint32_t slot) { return directory.start(slot).to; });
+}
+
+// For slots with even rows, a block knows which are its own, and of those before needs only the
+// sum. It has at most one for each thread.
+template <class Layout>
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
+    copy_own_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout) {
+  __shared__ Directory<typename Layout::Slot, 1> directory;
+  __shared__ int32_t sources[kMaxTileRows];
+  const Tile tile = plan.tile(blockIdx.x);
+  const auto read = layout.reader(tile.example);
+  const uint32_t first = min(tile.first_row / layout.by_even_rows, layout.slots);
+  const uint32_t count = min(layout.slots - first, uint32_t{kCopyThreads});
+  constexpr int kInFlight = 8;
+  Rows own = {};
+  for (uint32_t next = threadIdx.x; next < first;) {
+    typename Layout::Slot earlier[kInFlight] = {};
+#pragma unroll
+    for (auto& slot : earlier) {
+      if (next < first) slot = read(next);
+      next += kCopyThreads;
+    }
+#pragma unroll
+    for (const auto& slot : earlier) own.from = add_counts(own.from, slot.extent().from);
+  }
+  const auto rows_before = [&](uint32_t slot) { return slot * layout.even_rows; };
+  const Rows start{sum_over_block(own).from, rows_before(first)};
+  __syncthreads();
+  const auto slot_at = [&](uint32_t i) { return read(first + i); };
+  directory.build(slot_at, count, start);
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
+    const uint32_t row = tile.first_row + i;
+    sources[i] = row < rows_before(layout.slots)
+                     ? find_source(row, layout, directory, slot_at, first, count, plan.length)
+                     : kFilled;
+  }
+  __syncthreads();
+  const auto source_of = [&](uint32_t i) { return sources[i]; };
+  TileCopy(plan, tile).run(source_of);
+  layout.report(plan, tile, source_of, rows_before);
 }
 
 // What the blocks of `copy_many_slots` tell each other. A chunk has a slot for each thread.
@@ -170,12 +212,21 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
 
 template <class Layout>
 void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
-  constexpr int kMostPerThread = 8;
+  constexpr int kMostPerThread = 8, kMostSummedBytes = 128 * 1024;
+  const int64_t slot_bytes = int64_t{layout.slots} * Layout::kSlotBytes;
   if (layout.slots <= kMostPerThread * kCopyThreads) {
-    const CopyPlan plan(copy, kCopiedPerRead * layout.slots * Layout::kSlotBytes);
+    const CopyPlan plan(copy, kCopiedPerRead * slot_bytes);
     const auto kernel = layout.slots <= kCopyThreads ? copy_few_slots<1, Layout>
                                                      : copy_few_slots<kMostPerThread, Layout>;
     return launch(kernel, plan.grid(), stream, plan, layout);
+  }
+  if constexpr (Layout::kMayBeEven) {
+    if (layout.even_rows && slot_bytes <= kMostSummedBytes) {
+      const int64_t most_rows = int64_t{layout.even_rows} * (kCopyThreads - 1);
+      const CopyPlan plan(copy, kCopiedPerRead * slot_bytes,
+                          std::min<int64_t>(most_rows, kMaxTileRows));
+      return launch(copy_own_slots<Layout>, plan.grid(), stream, plan, layout);
+    }
   }
   constexpr int kLeastTileBytes = 32 * 1024;
   const CopyPlan plan(copy, kLeastTileBytes);

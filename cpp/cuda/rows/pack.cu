@@ -42,6 +42,7 @@ template <bool kPacks>
 struct ByLengths : SlotCounts {
   using Slot = RunSlot<Sequence, !kPacks>;
   static constexpr int kSlotBytes = sizeof(int32_t);
+  static constexpr bool kMayBeEven = !kPacks;
 
   explicit ByLengths(const Packing& p)
       : SlotCounts(p.batch, kPacks ? 0 : p.seq), by_seq(p.seq), p(p) {}
@@ -115,6 +116,7 @@ template <bool kPacks>
 struct ByMask : SlotCounts {
   using Slot = MaskSlot<kPacks>;
   static constexpr int kSlotBytes = kPlaces;
+  static constexpr bool kMayBeEven = !kPacks;
 
   explicit ByMask(const Packing& p)
       : SlotCounts(ceil_div(p.batch * p.seq, kPlaces), kPacks ? 0 : kPlaces),

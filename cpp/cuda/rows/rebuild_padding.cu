@@ -34,6 +34,7 @@ template <bool kTransposed>
 struct ByStep : SlotCounts {
   using Slot = RunSlot<SlotLengths, kTransposed>;
   static constexpr int kSlotBytes = 3 * sizeof(int32_t);
+  static constexpr bool kMayBeEven = !kTransposed;
 
   explicit ByStep(const Rebuilding& p)
       : SlotCounts(p.step.lengths.size[0], !kTransposed && !p.speculative), p(p) {}
