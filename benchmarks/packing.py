@@ -28,6 +28,7 @@ from benchmarks.machine import floor_us
 _DRAFT_TOKENS = 4
 _SHARE_IN_PREFILL = 0.1
 _LONGEST_PROMPT = 500
+_NORM_TOLERANCE = 2.0**-7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class RebuildPadding(Workload):
     width: int
     speculative: bool = False
     dtype: DTypeLike = jnp.bfloat16
-    variant: Literal["", "gradient", "through paddle"] = ""
+    variant: Literal["", "gradient", "through paddle", "then a norm"] = ""
 
     @property
     def label(self) -> str:
@@ -67,10 +68,13 @@ class RebuildPadding(Workload):
         if self.variant == "gradient":
             ours, peer, rows = _gradient(ours, x), _gradient(peer, x), self.size + len(x)
             x = random_array((self.size, self.width), self.dtype)
+        if self.variant == "then a norm":
+            ours, peer = _then_norm(ours), _then_norm(peer)
         inputs = [x, *(jnp.asarray(table, np.int32) for table in tables)]
         moved = rows * self.width * x.dtype.itemsize
         name = "XLA's derivative" if self.variant == "gradient" else "XLA gather"
-        return Case(inputs, ours, [jax_peer(name, peer, *inputs)], floor_us(moved))
+        tolerance = _NORM_TOLERANCE * (self.variant == "then a norm")
+        return Case(inputs, ours, [jax_peer(name, peer, *inputs)], floor_us(moved), tolerance)
 
     def ours(
         self, tokens: Array, lengths: Array, encoder: Array, decoder: Array, implementation: Any
@@ -110,6 +114,7 @@ class Packing(Workload):
     mask: bool = False
     gradient: bool = False
     vmap: int = 0
+    norm: bool = False
 
     @property
     def label(self) -> str:
@@ -118,6 +123,7 @@ class Packing(Workload):
             "mask" * self.mask,
             "gradient" * self.gradient,
             f"vmap of {self.vmap}" * (self.vmap > 0),
+            "then a norm" * self.norm,
         )
 
     def build(self) -> Case:
@@ -139,6 +145,8 @@ class Packing(Workload):
             inverse = {"pack": "unpack", "unpack": "pack"}.get(self.function)
             ours, peers = _gradient(ours, like), derivative | self.peers(inverse)
             source, result = result, source
+        if self.norm:
+            ours, peers = _then_norm(ours), {name: _then_norm(f) for name, f in peers.items()}
         if self.vmap:
             source, valid = (self.vmap, *source), np.stack([valid] * self.vmap)
             ours, peers = _mapped(ours), {name: _mapped(f) for name, f in peers.items()}
@@ -146,9 +154,8 @@ class Packing(Workload):
         inputs = [random_array(source, self.dtype), jnp.asarray(valid)]
         elements = max(self.vmap, 1) * (copied * math.prod(row) + math.prod(result))
         moved = elements * jnp.dtype(self.dtype).itemsize + valid.nbytes
-        return Case(
-            inputs, ours, [jax_peer(n, f, *inputs) for n, f in peers.items()], floor_us(moved)
-        )
+        peers = [jax_peer(name, f, *inputs) for name, f in peers.items()]
+        return Case(inputs, ours, peers, floor_us(moved), _NORM_TOLERANCE * self.norm)
 
     def ours(self, x: Array, valid: Array, implementation: Any) -> Array:
         if self.function == "pack":
@@ -217,6 +224,16 @@ def _gradient(function: Function, like: Any) -> Function:
         return pull(cotangent)[0]
 
     return backward
+
+
+def _then_norm(function: Function) -> Function:
+    """What follows in a model, and what XLA can fuse with its own gather but not with a kernel."""
+
+    def normalised(*inputs: Array, **options: Any) -> Array:
+        rows = function(*inputs, **options)
+        return jax.nn.standardize(rows.astype(np.float32)).astype(rows.dtype)
+
+    return normalised
 
 
 def _mapped(function: Function) -> Function:

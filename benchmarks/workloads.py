@@ -166,6 +166,12 @@ _GPU: dict[str, Sequence[Workload]] = {
         Packing("last_tokens", *_QUERIES),
         Packing("pack", *_IDS, int32, mask=True),
         Packing("unpack", *_IDS, int32),
+        RebuildPadding(8, 4096, variant="then a norm"),
+        RebuildPadding(256, 7168, variant="then a norm"),
+        RebuildPadding(256, 7168, speculative=True, variant="then a norm"),
+        Packing("pack", *_SENTENCES, norm=True),
+        Packing("unpack", *_SENTENCES, norm=True),
+        Packing("pack", *_PROMPTS, norm=True),
     ],
     "rank_attention": [
         RankAttention(2048, 128, 64, 3, target_us=6),
