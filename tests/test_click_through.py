@@ -9,9 +9,14 @@ import sys
 import numpy as np
 import pytest
 
-pytest.importorskip("flax")
+from tests.test_attention_fn import import_flax
 
 SCRIPT = str(pathlib.Path(__file__).parent.parent / "examples" / "click_through.py")
+
+
+@pytest.fixture(autouse=True)
+def needs_nnx():
+    import_flax("nnx")
 
 
 def test_rank_attention_wins():
