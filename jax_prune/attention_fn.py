@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_prune import _arguments as args
+from jax_prune import _flax_arguments as from_flax
 from jax_prune.attention import sparse_attention
 from jax_prune.patterns import SparsePattern
 
@@ -35,7 +35,7 @@ def make_attention_fn(pattern: SparsePattern) -> Callable[..., Array]:
         is_causal: bool = False,
         dtype: DTypeLike | None = None,
         precision: Any = None,
-        promote_dtype: Callable[..., tuple[Array, ...]] = _promote_dtype,
+        promote_dtype: Callable[..., tuple[Array, ...]] = from_flax.promote_dtype,
         force_fp32_for_softmax: bool = False,  # ours never has less
         dropout_rate: float = 0.0,
         deterministic: bool = False,
@@ -66,8 +66,6 @@ def make_attention_fn(pattern: SparsePattern) -> Callable[..., Array]:
         )
 
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
-        if isinstance(precision, tuple):  # one for each factor
-            precision = max(map(lax.Precision, precision), key=lambda level: level.value)
         return sparse_attention(
             query,
             key,
@@ -75,7 +73,7 @@ def make_attention_fn(pattern: SparsePattern) -> Callable[..., Array]:
             pattern,
             is_causal=is_causal,
             query_offset=0 if is_causal else None,  # NNX aligns the first query with the first key
-            precision=precision,
+            precision=from_flax.precision(precision),
             **_mask_options(mask, query.ndim),
         )
 
@@ -88,19 +86,11 @@ def _refuse(advice: str, **options: Any) -> None:
             raise ValueError(f"sparse attention does not support {name}; {advice}")
 
 
-def _promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> tuple[Array, ...]:
-    """Flax's default: `dtype`, or else the arrays' common one, with float32 for integers."""
-    if dtype is None:
-        common = jnp.result_type(*arrays)
-        dtype = common if jnp.issubdtype(common, jnp.inexact) else jnp.float32
-    return tuple(jnp.asarray(x, dtype) for x in arrays)
-
-
 def _mask_options(mask: ArrayLike | None, ndim: int) -> dict[str, Any]:
     """Flax's mask, which broadcasts against `[..., heads, queries, keys]`, as one of ours."""
     if mask is None:
         return {}
-    keeps = args.with_ndim(args.read("mask", mask).astype(bool), ndim)
-    if keeps.shape[-3:-1] == (1, 1):  # padding, which the kernels can skip by whole tiles
+    keeps = args.with_ndim(from_flax.mask(mask), ndim)
+    if from_flax.is_padding(keeps, ndim):  # which the kernels can skip by whole tiles
         return {"key_mask": keeps[..., 0, 0, :]}
     return {"mask": keeps}
