@@ -16,6 +16,7 @@ from flax import nnx
 from jax import Array
 
 import jax_prune
+from jax_prune.nnx import RankAttention
 
 RANKS = 4
 FEATURES = 8
@@ -33,18 +34,6 @@ class Items(NamedTuple):
     clicks: np.ndarray
 
 
-class RankAttention(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        # An item sums over RANKS neighbours, so they count towards the fan-in.
-        initialize = nnx.initializers.lecun_normal(in_axis=(1, 2), batch_axis=0)
-        self.kernel = nnx.Param(initialize(rngs.params(), (RANKS, RANKS, WIDTH, WIDTH)))
-
-    def __call__(self, x: Array, page_ids: Array, ranks: Array) -> Array:
-        # The table holds row numbers, so it must be built after shuffling.
-        table = jax_prune.rank_offsets(page_ids, ranks, max_rank=RANKS)
-        return jax_prune.rank_attention(x, table, self.kernel[...])
-
-
 class ClickModel(nnx.Module):
     """Gives each item a logit. Without rank attention, a dense layer keeps the depth the same."""
 
@@ -52,11 +41,18 @@ class ClickModel(nnx.Module):
         self.embed = nnx.Linear(FEATURES + RANKS, WIDTH, rngs=rngs)
         self.hidden = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
         self.head = nnx.Linear(WIDTH, 1, rngs=rngs)
-        self.mix = RankAttention(rngs) if sees_page else nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+        if sees_page:
+            self.mix = RankAttention(WIDTH, WIDTH, max_rank=RANKS, rngs=rngs)
+        else:
+            self.mix = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, features: Array, page_ids: Array, ranks: Array) -> Array:
         x = nnx.gelu(self.embed(jnp.concatenate([features, jax.nn.one_hot(ranks - 1, RANKS)], -1)))
-        x += self.mix(x, page_ids, ranks) if isinstance(self.mix, RankAttention) else self.mix(x)
+        if isinstance(self.mix, RankAttention):
+            # The table holds row numbers, so it must be built after shuffling.
+            x += self.mix(x, jax_prune.rank_offsets(page_ids, ranks, max_rank=RANKS))
+        else:
+            x += self.mix(x)
         return self.head(nnx.gelu(self.hidden(nnx.gelu(x))))[:, 0]
 
 

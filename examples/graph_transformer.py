@@ -13,9 +13,10 @@ import flax.linen as nn
 import numpy as np
 import training
 from jax import Array
-from training import DTYPE, HEAD_DIM, HEADS, ON_GPU, WIDTH, Batch, Pairs
+from training import DTYPE, HEADS, ON_GPU, Batch, Pairs
 
 import jax_prune
+from jax_prune.linen import SparseAttention
 
 COMMUNITIES = 8
 EDGES_PER_NODE = 8
@@ -30,14 +31,15 @@ class Graph(NamedTuple):
 
 
 class Attention(nn.Module):
+    """Ours or Flax's, on the same parameters."""
+
     @nn.compact
     def __call__(self, x: Array, pairs: Pairs) -> Array:
-        query, key, value = (nn.DenseGeneral((HEADS, HEAD_DIM), dtype=DTYPE)(x) for _ in range(3))
+        options = {"num_heads": HEADS, "dtype": DTYPE, "name": "attention"}
         if isinstance(pairs, jax_prune.SparsePattern):
-            out = jax_prune.sparse_attention(query, key, value, pairs)
-        else:
-            out = training.dense_attention(query, key, value, pairs)
-        return nn.DenseGeneral(WIDTH, axis=(-2, -1), dtype=DTYPE)(out)
+            return SparseAttention(**options)(x, pattern=pairs)
+        dense = nn.MultiHeadAttention(attention_fn=training.dense_attention, **options)
+        return dense(x, mask=pairs)
 
 
 def generate_graph(nodes: int, rng: np.random.Generator) -> Graph:

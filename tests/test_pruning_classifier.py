@@ -1,0 +1,14 @@
+"""The example that trains `PruningAttention`."""
+
+import re
+
+from tests.test_attention_fn import import_flax
+from tests.test_examples import run
+
+
+def test_learns_to_keep_the_clues():
+    import_flax("nnx")
+    printed = run("examples/pruning_classifier.py", "--steps=150")
+    (_, at_first), *_, (accuracy, at_last) = re.findall(r"(\d+)% +(\d+)%$", printed, re.MULTILINE)
+    assert int(at_first) < 60, printed
+    assert min(int(accuracy), int(at_last)) > 80, printed
