@@ -8,6 +8,7 @@ from jax.numpy import bfloat16, float16, float32, int32
 from benchmarks import patterns
 from benchmarks.attention import BuildPattern, SparseAttention
 from benchmarks.case import Workload
+from benchmarks.layers import PruningLayer, RankLayer, SparseLayer
 from benchmarks.merging import MergeTokens
 from benchmarks.packing import Packing, RebuildPadding
 from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, band, uniform
@@ -183,6 +184,13 @@ _GPU: dict[str, Sequence[Workload]] = {
         RankAttention(32768, 64, 64, 8, target_us=40),
         RankAttention(32768, 64, 64, 8, backward=True, target_us=140),
     ],
+    "layers": [
+        SparseLayer((4, 4096, 768), 12, WINDOW),
+        SparseLayer((4, 4096, 768), 12, WINDOW, backward=True),
+        PruningLayer((256, 197, 768), 12, 138),
+        PruningLayer((8, 2048, 768), 12, 1024, backward=True),
+        RankLayer((65536, 128), 128, 3, dtype=float32, backward=True),
+    ],
     "distributions": [
         KthValue((131072, 128)),
         KthValue((4096, 4096)),
@@ -278,9 +286,10 @@ _SMOKE: dict[str, Sequence[Workload]] = {
     "rebuild_padding": [RebuildPadding(16, 24, speculative=True)],
     "pack": [Packing("pack", (5, 9, 3), 20, gradient=True)],
     "rank_attention": [RankAttention(50, 8, 4, 3, backward=True)],
+    "layers": [PruningLayer((2, 38, 32), 2, 12, dtype=float32, backward=True)],
     "distributions": [TopK((5, 301), 7)],
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-EXTRAS = ["distributions", "other_patterns", "long_windows", "other_packing", "vit"]
+EXTRAS = ["distributions", "other_patterns", "long_windows", "other_packing", "layers", "vit"]
 OPERATORS = [name for name in _GPU if name not in EXTRAS]
