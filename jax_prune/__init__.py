@@ -3,6 +3,7 @@
 from jax_prune import paddle
 from jax_prune.attention import sparse_attention, sparse_attention_weights
 from jax_prune.attention_fn import make_attention_fn
+from jax_prune.exporting import disabled_export_checks
 from jax_prune.merging import Merged, merge_tokens
 from jax_prune.packing import Packed, last_tokens, pack, unpack
 from jax_prune.patterns import SparsePattern
@@ -23,6 +24,7 @@ __all__ = [
     "Rebuilt",
     "Selected",
     "SparsePattern",
+    "disabled_export_checks",
     "kthvalue",
     "last_tokens",
     "make_attention_fn",

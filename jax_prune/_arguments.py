@@ -48,7 +48,12 @@ def on_host(array: Input) -> bool:
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    """Whether the host cannot read some value. That also holds if other processes have parts."""
+    return any(
+        isinstance(leaf, jax.core.Tracer)
+        or (isinstance(leaf, Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated))
+        for leaf in jax.tree.leaves(values)
+    )
 
 
 def array(name: str, value: Any) -> Input:

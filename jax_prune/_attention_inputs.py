@@ -1,6 +1,7 @@
 """Checks the arguments that all functions of queries and keys share, and splits them by head."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays, Shape
 from jax_prune._ops.elements import sum_dtype
 
@@ -82,6 +84,19 @@ def _scaled(query: Array, scale: Array) -> Array:
     return (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
 
 
+def with_keys_for_each_shard(arrays: Arrays) -> Arrays:
+    """Repeats key heads until no shard of the query's heads cuts through a group.
+
+    An explicit mesh cannot express such a cut, and would gather the query.
+    """
+    heads, shards = arrays["key"].shape[-2], sharding.shards(arrays["query"], -2)
+    if shards == 1 or heads <= 1 or heads % shards == 0:
+        return arrays
+    repeats = math.lcm(heads, shards) // heads
+    shared = {n: sharding.alike(x, range(x.ndim - 3)) for n, x in arrays.items() if n != "query"}
+    return arrays | {name: jnp.repeat(x, repeats, -2) for name, x in shared.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Heads:
     """Makes each query head an example, with the batch axes (*batch, key heads, group)."""
@@ -111,6 +126,8 @@ class Heads:
         count = x.shape[axis]
         is_grouped = count == self.query_heads and self.key_heads
         sizes = (self.key_heads, count // self.key_heads) if is_grouped else (count, 1)
+        if sizes[0] > 1 and sizes[0] % sharding.shards(x, axis):
+            x = sharding.whole(x, axis)
         return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
     def _by_head(self, x: Array) -> Array:

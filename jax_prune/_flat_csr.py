@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_prune import _arguments as args
 from jax_prune import _pairs, patterns
+from jax_prune._core import sharding
 from jax_prune.patterns import SparsePattern
 
 
@@ -41,6 +42,7 @@ def plan_flat_csr(
 def _plan(
     crows: Array, cols: Array, mask: Array | None, matrices: int, seq: int
 ) -> tuple[SparsePattern, Array]:
+    crows, cols, mask = sharding.alike((crows, cols, mask), ())
     pointers = args.to_int32(crows).reshape(matrices, seq + 1)
     pairs = pointers[:, -1]
     starts = jnp.cumsum(pairs, dtype=np.int32) - pairs

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_prune import _arguments as args
-from jax_prune._ops.plan_pattern import csr_rows_op, mask_pairs_op
+from jax_prune._core import sharding
+from jax_prune._ops.plan_pattern import csr_rows_op, join_pairs_op, mask_pairs_op
 
 
 class Pairs(NamedTuple):
@@ -46,7 +48,7 @@ def of_blocks(mask: Array, size: int, block: tuple[int, int], queries: int) -> P
 def of_window(global_tokens: Array, length: int, left: int, right: int) -> Pairs:
     tokens = jnp.arange(length, dtype=np.int32)
     offsets = jnp.arange(-left, max(right + 1, -left), dtype=np.int32)
-    chosen = args.to_int32(global_tokens)[:, None]
+    chosen = args.to_int32(sharding.whole(global_tokens, 0))[:, None]
     parts = [
         jnp.broadcast_arrays(*part)
         for part in (
@@ -61,11 +63,10 @@ def of_window(global_tokens: Array, length: int, left: int, right: int) -> Pairs
 
 def of_union(*csr: tuple[Array, Array, Array]) -> Pairs:
     """From the pointers, columns and invalid rows of patterns with as many leading axes."""
-    leading = jnp.broadcast_shapes(*(indptr.shape[:-1] for indptr, _, _ in csr))
-    listed = [of_csr(indptr, indices)[:2] for indptr, indices, _ in csr]
-    rows, columns = (
-        jnp.concatenate([jnp.broadcast_to(x, leading + x.shape[-1:]) for x in side], -1)
-        for side in zip(*listed, strict=True)
-    )
-    invalid_rows = jnp.stack(jnp.broadcast_arrays(*(invalid for _, _, invalid in csr))).any(0)
-    return Pairs(rows, columns, invalid_rows)
+    ndim = max(indptr.ndim for indptr, _, _ in csr)
+    listed = [Pairs(*of_csr(indptr, indices)[:2], invalid) for indptr, indices, invalid in csr]
+    first, *others = jax.tree.map(lambda x: args.with_ndim(x, ndim), listed)
+    for other in others:
+        operands = first._asdict() | {f"more_{n}": x for n, x in other._asdict().items()}
+        first = Pairs(**join_pairs_op(operands, batch_ndim=ndim - 1))
+    return first

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
@@ -79,6 +80,7 @@ def _in_steps(
     axis: int = 0,
     implementation: Implementation = None,
 ) -> Arrays:
+    scores, mask, keep = sharding.whole((scores, mask, keep), axis)
     length = scores.shape[axis]
     if keep_first and length != 0:
         position = jnp.arange(length, dtype=np.int32)

@@ -143,6 +143,7 @@ def _attend(
     heads_first: bool,
     implementation: Implementation,
 ) -> Array:
+    arrays = inputs.with_keys_for_each_shard(arrays)
     heads = inputs.Heads.of(arrays)
     operands = heads.operands(arrays, masks, query_offset)
     for name, x in operands_of(pattern).items():

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
@@ -88,6 +89,8 @@ def _merge_tokens(
     implementation: Implementation,
 ) -> Merged:
     axis, length = metric.ndim - 2, metric.shape[-2]
+    sizes, mask = args.with_ndim(sizes, axis + 1), args.to_bool(mask, axis + 1)
+    x, metric, sizes, mask = sharding.alike((x, metric, sizes, mask), range(axis))
     plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, implementation)
 
     def split(x: Array) -> tuple[Array, Array]:
@@ -111,7 +114,7 @@ def _plan(
     metric: Array, mask: Array | None, k: int, keep_first: bool, implementation: Implementation
 ) -> Arrays:
     axis, length = metric.ndim - 2, metric.shape[-2]
-    valid = args.with_ndim(jnp.asarray(True) if mask is None else mask.astype(bool), axis + 1)
+    valid = jnp.ones((1,) * (axis + 1), bool) if mask is None else mask
     valid = jnp.broadcast_to(valid, (*valid.shape[:-1], length))
     matches = match_tokens_op(
         {"metric": metric, "mask": None if mask is None else valid}, batch_ndim=axis

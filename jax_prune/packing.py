@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.pack import pack_op, unpack_op
 from jax_prune._ops.take_rows import through_key_data
@@ -165,7 +166,7 @@ def _as_operand(valid: Array) -> dict[str, Array]:
 def _pack(
     x: Array, valid: Array, fill: Array | None, size: int, implementation: Implementation
 ) -> Packed:
-    data, wrap = through_key_data(x)
+    data, wrap = through_key_data(sharding.alike(x, ()))
     results = pack_op(
         {"x": jax.lax.collapse(data, 0, 2), **_as_operand(valid), "fill": fill},
         batch_ndim=0,

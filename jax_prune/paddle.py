@@ -14,13 +14,14 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import attention, patterns, ranking, rebuilding, selection, tokens
+from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._flat_csr import plan_flat_csr
 from jax_prune._ops.rank_attention import bad_pairs, read_table
 from jax_prune._ops.rebuild_by_offsets import rebuild_by_offsets_op
 from jax_prune._ops.rebuild_padding import rows_per_slot
-from jax_prune._ops.take_rows import take_rows_op, through_key_data
-from jax_prune._ops.token_scores import token_scores_op
+from jax_prune._ops.take_rows import add_rows_op, take_rows_op, through_key_data
+from jax_prune._ops.token_scores import column_sums
 from jax_prune.patterns import SparsePattern
 
 __all__ = ["fused_token_prune", "kthvalue", "rank_attention", "rebuild_padding", "sparse_attention"]
@@ -90,7 +91,7 @@ def _prune(
     if mask.dtype not in (np.bool_, attn.dtype):
         mask = mask >= 0
     operands = jax.lax.stop_gradient({"weights": attn, "mask": args.with_ndim(mask, 4)})
-    scores = token_scores_op(operands, batch_ndim=1, implementation=implementation)["scores"]
+    scores = column_sums(operands, 1, implementation)
     kept = tokens.prune_tokens(
         x, scores, k, keep_first=keep_first, keep_order=keep_order, implementation=implementation
     )
@@ -152,12 +153,14 @@ def _rank_inputs(
     x: Array, rank_offset: Array, max_size: int, implementation: Implementation
 ) -> tuple[Array, Array]:
     items, features = x.shape
+    rank_offset = sharding.alike(rank_offset, ())
     padding = jax.core.max_dim(max_size - items, 0)
     table = jnp.pad(args.to_int32(rank_offset), ((0, padding), (0, 0)), constant_values=-1)
     own, _, rows, counts = read_table(table)
     rows = jnp.where(bad_pairs(table, items), -1, jnp.where(counts, rows, items))
     gathered = _take_rows(x, rows.ravel(), implementation)
-    return gathered.reshape(table.shape[0], rows.shape[1] * features), own.astype(x.dtype)
+    # In two steps, which an explicit mesh can follow.
+    return jax.lax.collapse(gathered.reshape(*rows.shape, features), 1), own.astype(x.dtype)
 
 
 def _take_rows(x: Array, indices: Array, implementation: Implementation) -> Array:
@@ -331,6 +334,7 @@ def _attend(
     if has_joint_axis:
         pattern = pattern.reshape(batch, heads)
     if is_flat:  # one long sequence with one head
+        arrays, key_mask = sharding.alike((arrays, key_mask), ())
         arrays = {n: x.reshape(1, 1, batch * heads * seq, x.shape[3]) for n, x in arrays.items()}
         if key_mask is not None:
             key_mask = jnp.broadcast_to(key_mask[:, None], (batch, heads, seq)).ravel()
@@ -347,12 +351,14 @@ def _attend(
         return out
     softmax = attend("query", "key")
     if is_flat or has_joint_axis:
-        softmax = softmax[0, 0] if is_flat else softmax.reshape(batch * heads, softmax.shape[2])
-    if origins is not None:
-        origins = jnp.broadcast_to(origins, softmax.shape)
-        softmax = jnp.put_along_axis(
-            jnp.zeros_like(softmax), origins, softmax, -1, inplace=False, mode="drop"
+        softmax = (
+            softmax[0, 0]
+            if is_flat
+            else sharding.reshape(softmax, (batch * heads, softmax.shape[2]))
         )
+    if origins is not None:
+        operands = {"rows": softmax, "indices": args.with_ndim(origins, softmax.ndim)}
+        softmax = add_rows_op(operands, batch_ndim=softmax.ndim - 1, length=softmax.shape[-1])["x"]
     return Attended(out, softmax)
 
 

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _pairs
+from jax_prune._core import sharding
 from jax_prune._ops.plan_pattern import plan_pattern_op
 from jax_prune._ops.plan_tiles import plan_tiles_op
 
@@ -127,21 +128,28 @@ class SparsePattern:
         """The stored positions of a SciPy matrix, a `BCSR` or a `BCOO`, even those that hold 0."""
         from jax.experimental import sparse  # takes longer than the rest of our import
 
-        if isinstance(matrix, sparse.BCSR):
-            with at_once_if_concrete(matrix):
-                matrix = matrix.to_bcoo()
         if hasattr(matrix, "tocoo") and matrix.ndim == 2:
             entries = matrix.tocoo()
             return cls.from_edges(entries.row, entries.col, matrix.shape)
-        if not isinstance(matrix, sparse.BCOO) or matrix.n_sparse != 2 or matrix.n_dense:
+        if (
+            not isinstance(matrix, sparse.BCOO | sparse.BCSR)
+            or matrix.n_sparse != 2
+            or matrix.n_dense
+        ):
             raise TypeError(
                 "matrix must be a SciPy matrix, or a BCSR or BCOO whose last two axes are its "
                 f"sparse ones; got {matrix!r:.80}"
             )
         shape = matrix.shape[-2], matrix.shape[-1]
-        with at_once_if_concrete(matrix.indices):
-            indices = jnp.broadcast_to(matrix.indices, (*matrix.shape[:-2], matrix.nse, 2))
-            queries, keys = jnp.unstack(indices, axis=-1)
+        indptr = matrix.indptr if isinstance(matrix, sparse.BCSR) else None
+        with at_once_if_concrete(indptr, matrix.indices):
+            ends = (
+                jnp.unstack(sharding.whole(matrix.indices, -1), axis=-1)
+                if indptr is None
+                else _pairs.of_csr(indptr, matrix.indices)[:2]
+            )
+            entries = *matrix.shape[:-2], matrix.nse
+            queries, keys = sharding.whole([jnp.broadcast_to(x, entries) for x in ends], -1)
             return cls.from_edges(
                 queries, keys, shape, where=(queries < shape[0]) & (keys < shape[1])
             )
@@ -196,7 +204,7 @@ class SparsePattern:
         if math.prod(shape) != count:
             raise ValueError(f"cannot reshape leading axes {self.leading_shape} to {leading_axes}")
         ndim = len(self.leading_shape)
-        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[ndim:]), self)
+        return jax.tree.map(lambda leaf: sharding.reshape(leaf, shape + leaf.shape[ndim:]), self)
 
     def __repr__(self) -> str:
         if not isinstance(self.indptr, Array | np.ndarray):  # JAX puts anything into a pytree
@@ -276,7 +284,9 @@ def operands_of(pattern: SparsePattern) -> dict[str, Array]:
 
 def at_once_if_concrete(*values: Any) -> contextlib.AbstractContextManager[Any]:
     """Inside a jitted function, plans a constant pattern when tracing instead of on every call."""
-    return contextlib.nullcontext() if args.is_traced(values) else jax.ensure_compile_time_eval()
+    # ensure_compile_time_eval would also fold constants into the traces that JAX caches, where they
+    # stay bound to the mesh of the first call.
+    return contextlib.nullcontext() if args.is_traced(values) else jax.core.eval_context()
 
 
 def check_pointers(name: str, indptr: np.ndarray, capacity: int) -> None:
@@ -357,7 +367,7 @@ def _plan_trimmed(
     """`_plan` without the padding that all matrices have, if that is known."""
     if args.is_traced(arrays):
         return _plan(list_pairs, arrays, sizes, keys)[0]
-    with jax.ensure_compile_time_eval():
+    with at_once_if_concrete(arrays):
         indptr, indices, invalid_rows = _csr_compiled(arrays, list_pairs, sizes, keys)
         indices = indices[..., : int(np.asarray(indptr)[..., -1].max(initial=0))]
     return _plan(_pairs.of_union, ((indptr, indices, invalid_rows),), (), keys)[0]

@@ -4,11 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _attention_inputs as inputs
+from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.qk_scores import token_scores_from_qk_op
 
@@ -70,13 +72,17 @@ def _token_scores_from_qk(
     precision: str,
     implementation: Implementation,
 ) -> Array:
+    key_heads = arrays["key"].shape[-2]
+    arrays = inputs.with_keys_for_each_shard(arrays)
     query, key = arrays["query"], arrays["key"]
     repeats = max(query.shape[-2] // max(key.shape[-2], 1), 1)
-    if repeats > 1 and query.shape[-3] < key.shape[-3]:
+    is_cut = key.shape[-2] == 1 and sharding.shards(query, -2) > 1
+    if repeats > 1 and query.shape[-3] < key.shape[-3] and not is_cut:
         # Few queries fill no tile, and each head would read its keys again.
-        arrays = {"query": _heads_as_queries(query, repeats), "key": key}
+        arrays = {"query": _heads_as_queries(sharding.whole(query, -3, -1), repeats), "key": key}
         if "query_mask" in masks:
             voting = args.with_ndim(masks["query_mask"], max(masks["query_mask"].ndim, 1))
+            voting = sharding.alike(voting, range(voting.ndim - 1))
             voting = voting if voting.shape[-1] == 1 else jnp.repeat(voting, repeats, -1)
             masks = masks | {"query_mask": voting}
     else:
@@ -91,4 +97,11 @@ def _token_scores_from_qk(
         precision=precision,
         repeats=repeats,
     )["scores"]
-    return scores.sum(-2).mT if per_head else scores.sum((-3, -2))
+    if not per_head:
+        return scores.sum((-3, -2))
+    scores = scores.sum(-2)
+    if scores.shape[-2] != key_heads:  # a sum over repeats, whose shards a reshape would gather
+        groups = np.eye(key_heads, dtype=bool).repeat(scores.shape[-2] // key_heads, 1)
+        members = args.with_ndim(jnp.asarray(groups[..., None]), scores.ndim + 1)
+        scores = jnp.where(members, scores[..., None, :, :], 0).sum(-2)
+    return scores.mT

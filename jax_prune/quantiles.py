@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
@@ -155,10 +156,11 @@ def _quantile(
     keepdims: bool,
     implementation: Implementation,
 ) -> Array:
+    x, where = sharding.whole((x, args.to_bool(where, x.ndim)), *axes)
+    q_form = sharding.alike(q_form, ())
     rows, axis = _join_axes(x, axes)
     length = rows.shape[axis]
     count = jnp.asarray(length, np.int32)
-    where = args.to_bool(where, x.ndim)
     if where is not None:
         shape = [x.shape[a] if a in axes else size for a, size in enumerate(where.shape)]
         where = _join_axes(jnp.broadcast_to(where, shape), axes)[0]

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import invert_indices_op, through_key_data
 from jax_prune._pruning import take_tokens
@@ -81,6 +82,7 @@ def _restore_tokens(
         rows = take_tokens(leaf, places, axis, implementation)
         if fill is not None:
             is_empty = jnp.expand_dims(places == count, range(places.ndim, rows.ndim))
+            rows, is_empty = sharding.alike((rows, is_empty), range(places.ndim))
             rows = jnp.where(is_empty, fill, rows)
         return wrap(rows)
 

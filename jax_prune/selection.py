@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation, Operation
 from jax_prune._ops.elements import order_keys
 from jax_prune._ops.select import SAMPLE_MARGIN, kthvalue_op, top_k_op
@@ -147,6 +148,7 @@ def _split_rank(k: args.Input) -> tuple[args.Input | None, int]:
 def _flatten(x: Array, where: Array | None, axis: int | None) -> tuple[Array, Array | None, int]:
     if axis is not None:
         return x, where, axis
+    x, where = sharding.alike((x, where), ())
     return x.ravel(), None if where is None else jnp.broadcast_to(where, x.shape).ravel(), 0
 
 
@@ -231,14 +233,13 @@ def _top_k_mask(
     rows, where, axis = _flatten(jax.lax.stop_gradient(x), where, axis)
     options = {"k": k, "largest": largest, "with_next": False}
     last, _ = select(kthvalue_op, rows, where, ranks, axis, implementation, **options)
+    # A row without a k-th element wants none of its elements, or more than it has.
+    wants_any = args.with_ndim(jnp.asarray(k if ranks is None else ranks) > 0, rows.ndim - 1)
+    parts = last, rows, args.to_bool(where, rows.ndim), jnp.expand_dims(wants_any, axis)
+    last, rows, where, wants_any = sharding.whole(parts, axis)
     keys, last_key = order_keys(rows, largest), order_keys(last.values, largest)
     index = jnp.arange(rows.shape[axis], dtype=np.int32)
     index = jnp.expand_dims(index, [a for a in range(rows.ndim) if a != axis])
     wins = (keys < last_key) | ((keys == last_key) & (index <= last.indices))
-    # A row without a k-th element wants none of its elements, or more than it has.
-    wants_any = (
-        k > 0 if ranks is None else jnp.expand_dims(args.with_ndim(ranks > 0, rows.ndim - 1), axis)
-    )
     wins = jnp.where(last.indices < rows.shape[axis], wins, wants_any)
-    where = args.to_bool(where, rows.ndim)
     return (wins if where is None else wins & where).reshape(x.shape)

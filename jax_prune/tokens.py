@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import through_key_data
-from jax_prune._ops.token_scores import token_scores_op
+from jax_prune._ops.token_scores import column_sums, sums_by_head
 from jax_prune._pruning import prune, take_tokens
 from jax_prune._token_trees import read_tokens
 
@@ -66,13 +66,10 @@ def _token_scores(
         "mask": args.to_bool(mask, weights.ndim),
         "query_mask": args.to_bool(query_mask, weights.ndim - 2),
     }
-    batch_ndim = weights.ndim - 3
-    if per_head:  # each head becomes an example with one head
-        axes = {"weights": -3, "mask": -3, "query_mask": -2}
-        operands = {n: jnp.expand_dims(x, axes[n]) for n, x in operands.items() if x is not None}
-        batch_ndim += 1
-    results = token_scores_op(operands, batch_ndim=batch_ndim, implementation=implementation)
-    return results["scores"].mT if per_head else results["scores"]
+    given = {name: x for name, x in operands.items() if x is not None}
+    if per_head:
+        return sums_by_head(given, weights.ndim - 3, implementation).mT
+    return column_sums(given, weights.ndim - 3, implementation)
 
 
 def prune_tokens(

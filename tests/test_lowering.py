@@ -7,11 +7,14 @@ import sys
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jax_prune as jp
 from jax_prune._core import native
-from tests.subjects import SUBJECTS, example, with_gradient
+from tests.subjects import BOTH, ONLY_OTHER, SUBJECTS, float_leaves, for_all_pairs, with_gradient
 
+pytestmark = pytest.mark.cpu_only
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are built on Linux")
 
 
@@ -29,44 +32,87 @@ def run_python(*arguments):
 
 @on_linux
 @pytest.mark.parametrize("name", SUBJECTS)
-def test_vmap_adds_no_custom_call_and_no_loop(rng, name):
+def test_vmap_adds_no_custom_call_and_no_loop(name):
     subject = SUBJECTS[name]
-    x, other = subject.draw(rng)
     function = subject.bound("native")
-    nested = jax.vmap(jax.vmap(function, (0, None)), (None, 0))
-    for text in (lowered(function, x[0], example(other, 0)), lowered(nested, x, other)):
+    nested = for_all_pairs(function)
+    for text in (lowered(function, *subject.arguments()), lowered(nested, *subject.batches)):
         assert custom_calls(text) == sorted(subject.kernels)
-        assert "while" not in text
-    assert not custom_calls(lowered(jax.vmap(subject.bound("xla")), x, other))
+        assert "stablehlo.while" not in text
+    if name != "make_attention_fn":  # which offers no choice
+        assert not custom_calls(lowered(jax.vmap(subject.bound("xla")), *subject.batches))
+
+
+def on_four_devices(arguments, spec):
+    mesh = jax.make_mesh((4,), ("devices",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    return jax.device_put(arguments, NamedSharding(mesh, spec))
+
+
+@on_linux
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if SUBJECTS[name].kernels])
+def test_every_cuda_kernel_may_be_split_along_the_batch(name):
+    subject = SUBJECTS[name]
+    function = with_gradient(jax.vmap(subject.bound("native")))
+    text = lowered(function, *on_four_devices(subject.arguments(BOTH), P("devices")))
+    calls = re.findall(r"custom_call @jax_prune_.*", text)
+    assert calls
+    for call in calls:
+        assert re.search(r"op_sharding_rule<\(\[i.*->\(\[i.*\{i=[48]\b", call)
+        assert not re.search(r"need_replication=\{i\b", call)
+
+
+@on_linux
+def test_scores_keep_the_heads_apart_only_on_several_devices():
+    weights = np.zeros((2, 4, 3, 5), np.float32)
+    assert "xf32>) -> tensor<2x5xf32>" in lowered(jp.token_scores, weights)
+    text = lowered(jp.token_scores, on_four_devices(weights, P(None, "devices")))
+    assert re.search(r'jax_prune_token_scores.*num_batch_dims = "2".*tensor<2x4x5xf32>', text)
+
+
+@on_linux
+def test_the_export_checks_allow_every_cuda_kernel():
+    used = [subject for subject in SUBJECTS.values() if subject.kernels]
+    everything = lambda pairs: [
+        with_gradient(jax.vmap(subject.bound("native")))(*pair)
+        for subject, pair in zip(used, pairs, strict=True)
+    ]
+    (batch,) = jax.export.symbolic_shape("batch")
+    symbolic = lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype)
+    export = jax.export.export(
+        jax.jit(everything), platforms=["cuda"], disabled_checks=jp.disabled_export_checks()
+    )
+    exported = export(jax.tree.map(symbolic, [subject.batches for subject in used]))
+    assert set(custom_calls(exported.mlir_module())) == native.library("cuda").operations
 
 
 @on_linux
 @pytest.mark.parametrize(
     ("name", "backward"),
     [
-        ("attention_by_query", "sparse_attention_grad"),
-        ("rank_attention", "rank_attention_grad"),
-        ("prune_tokens", "take_rows"),
+        ("sparse_attention-query", "sparse_attention_grad"),
+        ("rank_attention-kernel", "rank_attention_grad"),
+        ("rank_attention-x", "rank_attention_grad"),
+        ("paddle.fused_token_prune", "take_rows"),
         ("restore_tokens", "take_rows"),
     ],
 )
-def test_gradients_take_kernels(rng, name, backward):
+def test_gradients_take_kernels(name, backward):
     subject = SUBJECTS[name]
-    text = lowered(with_gradient(subject.bound("native")), *example(subject.draw(rng), 0))
+    text = lowered(with_gradient(subject.bound("native")), *subject.arguments())
     assert custom_calls(text) == sorted([*subject.kernels, backward])
 
 
 @on_linux
 @pytest.mark.parametrize(
     ("name", "backward"),
-    [("pack", "unpack"), ("unpack", "pack"), ("rebuild_padding", "rebuild_padding")],
+    [("pack", "unpack"), ("unpack", "pack"), ("rebuild_padding-speculative", "rebuild_padding")],
 )
-def test_the_gradient_of_a_packed_copy_is_one_copy(rng, name, backward):
+def test_the_gradient_of_a_packed_copy_is_one_copy(name, backward):
     subject = SUBJECTS[name]
-    x, other = example(subject.draw(rng), 0)
+    x, other = subject.arguments()
 
     def gradient(x, other):
-        rows, pull = jax.vjp(lambda x: subject.function(x, other, None), x)
+        rows, pull = jax.vjp(lambda x: float_leaves(subject.function(x, other, None))[0], x)
         return pull(jax.numpy.ones_like(rows))
 
     text = lowered(gradient, x, other)
@@ -90,12 +136,12 @@ def test_the_default_takes_the_faster_form():
 
 
 @on_linux
-def test_a_shared_operand_is_not_copied(rng):
-    subject = SUBJECTS["rank_attention"]
-    kernels, pages = subject.draw(rng)
-    text = lowered(with_gradient(jax.vmap(subject.bound("native"), (None, 0))), kernels[0], pages)
-    assert "tensor<1x2x2x3x4xf32>" in text
-    assert "tensor<4x2x2x3x4xf32>" not in text
+def test_a_shared_operand_is_not_copied():
+    subject = SUBJECTS["rank_attention-kernel"]
+    function = with_gradient(jax.vmap(subject.bound("native"), ONLY_OTHER))
+    text = lowered(function, *subject.arguments(ONLY_OTHER))
+    assert "tensor<1x2x2x6x4xf32>" in text
+    assert "tensor<8x2x2x6x4xf32>" not in text
 
 
 @on_linux

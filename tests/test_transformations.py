@@ -1,75 +1,181 @@
+"""Every public function under every transformation. `conftest.py` makes promotion strict.
+
+Compiling takes nearly all the time, so one program serves several checks.
+"""
+
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
-from tests.subjects import BATCH, SUBJECTS, every_subject, example, with_gradient
-from tests.support import assert_trees_close
+import jax_prune as jp
+from jax_prune._core import sharding
+from tests.subjects import (
+    BOTH,
+    ONLY_OTHER,
+    ONLY_X,
+    SUBJECTS,
+    assert_matches,
+    by_loop,
+    every_subject,
+    example,
+    expected,
+    float_leaves,
+    for_all_pairs,
+    is_float,
+    with_gradient,
+)
+from tests.support import available
+
+PADDLE = [subject for name, subject in SUBJECTS.items() if name.startswith("paddle.")]
+
+
+def test_every_public_function_has_a_subject():
+    def functions(prefix, owner, names):
+        return {prefix + name for name in names if inspect.isroutine(getattr(owner, name))}
+
+    methods = [name for name in vars(jp.SparsePattern) if not name.startswith("_")]
+    public = (
+        functions("", jp, set(jp.__all__) - {"disabled_export_checks"})
+        | functions("paddle.", jp.paddle, jp.paddle.__all__)
+        | functions("SparsePattern.", jp.SparsePattern, [*methods, "__or__"])
+    )
+    assert {name.partition("-")[0] for name in SUBJECTS} == public
+
+
+def _eager(subject, implementation):
+    results = subject.function(*subject.arguments(), implementation)
+    assert_matches(results, example(by_loop(subject, implementation)[0], (0, 0)))
+
+
+def _eval_shape(subject, implementation):
+    shapes = jax.eval_shape(with_gradient(subject.bound(implementation)), *subject.arguments())
+    describe = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+    assert describe(shapes) == describe(example(by_loop(subject, implementation), (0, 0)))
+
+
+def _nested_vmap(subject, implementation):
+    """The gradient is taken inside for each pair, and outside for each `x`."""
+    function, (x, other) = subject.bound(implementation), subject.batches
+    inside = for_all_pairs(with_gradient(function), x_axis=-1)
+    moved = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), x)
+    assert_matches(jax.jit(inside)(moved, other), by_loop(subject, implementation))
+    if float_leaves(x):
+        outside = with_gradient(for_all_pairs(function))
+        assert_matches(jax.jit(outside)(x, other), expected(subject, implementation))
+
+
+def _scan_and_checkpoint(subject, implementation):
+    function = jax.checkpoint(subject.bound(implementation))
+    scanned = with_gradient(lambda x, other: jax.lax.map(lambda xs: function(*xs), (x, other)))
+    assert_matches(jax.jit(scanned)(*subject.batches), expected(subject, implementation, BOTH))
+
+
+def _export(subject, implementation):
+    axes = subject.direct[0] if subject.direct else BOTH
+    function = subject.bound(implementation)
+    function = with_gradient(function if subject.direct else jax.vmap(function))
+    arguments = subject.arguments(axes)
+    (batch,) = jax.export.symbolic_shape("batch")
+    symbolic = lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype)
+    pairs = zip(arguments, axes, strict=True)
+    shapes = [x if axis is None else jax.tree.map(symbolic, x) for x, axis in pairs]
+    export = jax.export.export(jax.jit(function), disabled_checks=jp.disabled_export_checks())
+    assert_matches(export(*shapes).call(*arguments), expected(subject, implementation, axes))
 
 
 @every_subject()
-@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
-def test_vmap_matches_a_loop(rng, subject, implementation, axes):
-    function = subject.bound(implementation)
-    batches = subject.draw(rng)
-    arguments = [x if axis == 0 else example(x, 0) for x, axis in zip(batches, axes, strict=True)]
-    one = jax.jit(with_gradient(function))
-    each = [
-        one(*(example(x, 0 if axis is None else b) for x, axis in zip(batches, axes, strict=True)))
-        for b in range(BATCH)
-    ]
-    results, gradients = (np.stack(parts) for parts in zip(*each, strict=True))
-    inside = jax.jit(jax.vmap(with_gradient(function), axes))(*arguments)
-    assert_trees_close(inside, (results, gradients))
-    outside = jax.jit(with_gradient(jax.vmap(function, axes)))(*arguments)
-    assert_trees_close(outside, (results, gradients.sum(0) if axes[0] is None else gradients))
+def test_transformations_match_a_loop_under_jit(subject, implementation):
+    """One test, so that one worker computes the loop."""
+    assert all(np.isfinite(y).any() for y in jax.tree.leaves(by_loop(subject, implementation)))
+    for step in (_eager, _eval_shape, _nested_vmap, _scan_and_checkpoint, _export):
+        step(subject, implementation)
 
 
-@every_subject()
-def test_nested_vmap_over_other_axes(rng, subject, implementation):
-    function = subject.bound(implementation)
-    x, other = subject.draw(rng)
-    every_pair = jax.vmap(jax.vmap(function, (-1, None)), (None, 0))
-    results = jax.jit(every_pair)(np.moveaxis(x, 0, -1), other)
-    assert_trees_close(results[1, 2], function(x[2], example(other, 1)))
+def _dot(a, b):
+    return sum(jnp.sum(p * q) for p, q in zip(*map(float_leaves, (a, b)), strict=True))
 
 
 @every_subject()
 @pytest.mark.parametrize("dtype", [np.float64])
-def test_derivatives_match_finite_differences(rng, subject, implementation, dtype):
-    widen = lambda x: x.astype(dtype) if x.dtype == np.float32 else x
-    x, other = jax.tree.map(widen, example(subject.draw(rng), 0))
-    function = jax.jit(lambda x: jnp.sin(subject.function(x, other, implementation)))
-    check_grads(function, (x,), order=2, eps=1e-6, atol=1e-6, rtol=1e-6)
+def test_x64_mode_and_two_derivatives(rng, subject, implementation, dtype):
+    widths = {np.dtype(np.float32): dtype, np.dtype(np.int32): np.int64}
+    is_pattern = lambda node: isinstance(node, jp.SparsePattern)
+    widen = lambda x: x if is_pattern(x) else x.astype(widths.get(x.dtype, x.dtype))
+    x, other = jax.tree.map(widen, subject.arguments(), is_leaf=is_pattern)
+    function = lambda x: subject.function(x, other, implementation)
+
+    # Without wide inputs, only Paddle's indices are wider than outside x64 mode.
+    narrow = lambda: jax.eval_shape(subject.bound(implementation), *subject.arguments())
+    with jax.enable_x64(False):
+        usual = jax.tree.leaves(narrow())
+    for y, wanted in zip(jax.tree.leaves(narrow()), usual, strict=True):
+        is_index = subject in PADDLE and not is_float(wanted)
+        assert y.dtype == (np.int64 if is_index else wanted.dtype)
+
+    if not float_leaves(x):
+        traced = jax.jit(subject.bound(implementation))(x, other)
+        with jax.enable_x64(False):
+            assert_matches(traced, example(by_loop(subject, implementation)[0], (0, 0)))
+        return
+
+    loss = lambda x: sum(jnp.sin(y).sum() for y in float_leaves(function(x)))
+    direction = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape), x)
+
+    @jax.jit
+    def derivatives(x, direction):
+        along = lambda f: jax.jvp(f, (x,), (direction,))
+        (value, gradient), (slope, forward_over_reverse) = along(jax.value_and_grad(loss))
+        twice_reverse = jax.grad(lambda x: _dot(jax.grad(loss)(x), direction))(x)
+        return value, gradient, slope, forward_over_reverse, twice_reverse
+
+    step = 1e-6
+    moved = lambda by: jax.tree.map(lambda leaf, d: leaf + by * d, x, direction)
+    at = lambda by: jax.tree.map(np.asarray, derivatives(moved(by), direction))
+    _, gradient, slope, *curvatures = at(0)
+    differences = jax.tree.map(lambda a, b: (a - b) / (2 * step), at(step)[:2], at(-step)[:2])
+    close = lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6, atol=1e-6)
+    assert abs(slope) > 1e-4
+    close(slope, differences[0])
+    close(sum(map(np.vdot, *map(jax.tree.leaves, (gradient, direction)))), differences[0])
+    for curvature in curvatures:
+        jax.tree.map(close, curvature, differences[1])
 
 
-@every_subject()
-def test_scan_and_checkpoint(rng, subject, implementation):
-    function = subject.bound(implementation)
-    x, other = subject.draw(rng)
-    scanned = lambda x, other: jax.lax.map(lambda xs: jax.checkpoint(function)(*xs), (x, other))
-    expected = jax.jit(with_gradient(jax.vmap(function)))(x, other)
-    assert_trees_close(jax.jit(with_gradient(scanned))(x, other), expected)
+@pytest.mark.cpu_only
+def test_an_exported_program_is_written_and_read_with_our_types():
+    pytest.importorskip("flatbuffers")
+    subject = SUBJECTS["sparse_attention-pattern"]
+    function = jax.jit(lambda x, pattern: jp.top_k(subject.function(x, pattern, None), 2))
+    export = jax.export.export(function, disabled_checks=jp.disabled_export_checks())
+    read = jax.export.deserialize(export(*subject.arguments()).serialize())
+    assert_matches(read.call(*subject.arguments()), function(*subject.arguments()))
 
 
-@every_subject()
-def test_export_with_a_symbolic_batch(rng, subject, implementation):
-    function = jax.jit(with_gradient(jax.vmap(subject.bound(implementation))))
-    arguments = subject.draw(rng)
-    (batch,) = jax.export.symbolic_shape("batch")
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), arguments)
-    names = {*subject.kernels, *(f"{name}_grad" for name in subject.kernels)}
-    names |= {"take_rows", "pack", "unpack"}  # the transposes of row copies
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_prune_{name}") for name in names]
-    exported = jax.export.export(function, disabled_checks=allowed)(*shapes)
-    assert_trees_close(exported.call(*arguments), function(*arguments))
-
-
-def test_forward_over_reverse_is_symmetric(rng):
-    subject = SUBJECTS["attention_by_pattern"]
-    x, pattern = example(subject.draw(rng), 0)
-    loss = lambda x: (subject.function(x, pattern, None) ** 2).sum()
-    hessian = jax.jit(jax.hessian(loss))(x).reshape(x.size, x.size)
+def test_a_hessian_is_symmetric():
+    subject = SUBJECTS["sparse_attention-query"]
+    (x, _), query = subject.arguments()
+    loss = lambda x: (subject.function((x, x), query, None) ** 2).sum()
+    hessian = np.asarray(jax.jit(jax.hessian(loss))(x)).reshape(x.size, x.size)
     assert np.abs(hessian).max() > 0.1
-    assert_trees_close(hessian, hessian.T)
+    assert_matches(hessian, hessian.T)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("sparse_attention-pattern", ONLY_X),
+        ("sparse_attention-query", ONLY_OTHER),
+        ("rank_attention-kernel", ONLY_OTHER),
+    ],
+)
+def test_kernels_take_spare_copies_of_what_is_shared(monkeypatch, name, axes):
+    """A device gets those if the batch is spread over fewer than all. One GPU can show it."""
+    subject = SUBJECTS[name]
+    implementation = available(subject.kernels)[-1]
+    run = lambda: jax.jit(with_gradient(subject.bound(implementation)))(*subject.arguments(axes))
+    usual = run()
+    monkeypatch.setattr(sharding, "partitioned_devices", lambda _: 2)
+    assert_matches(run(), usual)

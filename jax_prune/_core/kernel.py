@@ -39,6 +39,8 @@ class Kernel:
     loses_to_xla: Callable[[str, Arrays, Call], bool] | None = None
     # (**one example's operands, **options) -> why the handlers cannot take them, if so.
     refuses: Callable[..., str | None] | None = None
+    # (operands, call) -> the results by way of more batch axes, or None to make the call as it is.
+    on_many_devices: Callable[[Arrays, Call], Arrays | None] | None = None
 
     def refusal(self, operands: Arrays, call: Call) -> str | None:
         example = call.examples(operands)
@@ -79,11 +81,13 @@ class Kernel:
             operands = {name: x for name, x in operands.items() if name not in ignored}
         if _is_symbolic(*operands.values(), *results.values()):
             devices = 1
+        if devices > 1 and self.on_many_devices and (found := self.on_many_devices(operands, call)):
+            return found
 
-        def shared(axes: Sequence[int]) -> Shape:
-            # The partitioner splits every buffer along a sharded axis, also a shared one.
-            # Each shard therefore gets a copy of its own.
-            return with_sizes(batch, axes, lambda size: 1 if devices == 1 else min(size, devices))
+        def shared(axes: Sequence[int], is_sum: bool = False) -> Shape:
+            return with_sizes(
+                batch, axes, lambda size: sharding.copies_for(size, devices, is_sum=is_sum)
+            )
 
         def own_shape(name: str, x: Any) -> Shape:
             shape = x.shape[call.batch_ndim :]
@@ -95,7 +99,7 @@ class Kernel:
         summed = [set(shared_axes(results[n].shape, batch)) for n in self.sums if n in results]
         buffers = {
             n: jax.core.ShapedArray(
-                (shared(list(set.intersection(*summed))) if n in self.sums else batch)
+                (shared(list(set.intersection(*summed)), True) if n in self.sums else batch)
                 + own_shape(n, x),
                 x.dtype,
             )
@@ -111,6 +115,9 @@ class Kernel:
             more = self.attributes(**call.examples(operands), **dict(call.options))
             call = dataclasses.replace(call, options=(*call.options, *more.items()))
         names = (*operands, *buffers)
+        if devices > 1 and arguments[0].shape[:-1][: len(batch)] != batch:
+            # The partitioner follows the first operand, if that has the whole batch and more axes.
+            names, arguments = ("guide", *names), [jnp.zeros((*batch, 1), np.uint8), *arguments]
         shapes = [x.shape for x in arguments] + [y.shape for y in buffers.values()]
         orders = [
             _memory_order(shape, call, n in self.interleaved)

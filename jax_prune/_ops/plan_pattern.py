@@ -51,6 +51,16 @@ def _portable_mask_pairs(*, mask: Array, size: int) -> Arrays:
     return {"rows": rows, "columns": columns, "invalid_rows": ~fits & (counts > 0)}
 
 
+def _join_shapes(*, rows: Any, more_rows: Any, invalid_rows: Any, **_: Any) -> Shapes:
+    joined = ShapeDtypeStruct((rows.shape[0] + more_rows.shape[0],), np.int32)
+    return {"rows": joined, "columns": joined, "invalid_rows": invalid_rows}
+
+
+def _portable_join(**pairs: Array) -> Arrays:
+    joined = {n: jnp.append(pairs[n], pairs[f"more_{n}"]) for n in ("rows", "columns")}
+    return joined | {"invalid_rows": pairs["invalid_rows"] | pairs["more_invalid_rows"]}
+
+
 def _portable_plan(
     *, rows: Array, columns: Array, invalid_rows: Array, where: Array | None = None, keys: int
 ) -> Arrays:
@@ -132,6 +142,9 @@ mask_pairs_op = define(
     },
     portable=_portable_mask_pairs,
 )
+
+# Two lists of pairs end to end. An explicit mesh would not concatenate them if only one is mapped.
+join_pairs_op = define("join_pairs", shapes=_join_shapes, portable=_portable_join)
 
 # The pairs by row and by column. `origins` is where each entry of `indices` stood in the input.
 plan_pattern_op = define("plan_pattern", shapes=_plan_shapes, portable=_portable_plan)

@@ -34,7 +34,9 @@ def running_sum(counts: Array) -> Array:
     slots = counts.shape[0]
     if _are_few(slots):  # one fusion instead of several
         earlier = jnp.where(np.tri(slots + 1, slots, -1, bool), counts[None], np.uint32(0))
-        return lax.reduce(earlier, np.uint32(0), lambda a, b: a + lax.min(b, LOST - a), [1])
+        # Plain sums, as devices can exchange no others. The upper halves show a sum that wraps.
+        sums, upper = (x.sum(1, np.uint32) for x in (earlier, earlier >> 16))
+        return jnp.where(upper < LOST >> 16, jnp.minimum(sums, LOST), LOST)
     sums = jnp.cumsum(jnp.pad(counts, (1, 0)), dtype=np.uint32)
     place = jnp.arange(sums.shape[0], dtype=np.int32)
     return jnp.where(place < jnp.where(sums < LOST, sums.shape[0], place).min(), sums, LOST)

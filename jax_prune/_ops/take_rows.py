@@ -59,7 +59,7 @@ def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) ->
         gradient = linear_rows(rows, places["places"], call, distinct=True)
     else:
         operands = {"rows": rows, "indices": indices}
-        gradient = _add_rows_op(operands, batch_ndim=call.batch_ndim, length=length)["x"]
+        gradient = add_rows_op(operands, batch_ndim=call.batch_ndim, length=length)["x"]
     return {"x": sum_to(gradient, shape)}
 
 
@@ -84,7 +84,7 @@ invert_indices_op = define(
     portable=lambda *, indices, length: {"places": invert_indices(indices, length)},
 )
 
-_add_rows_op = define(
+add_rows_op = define(
     "add_rows",
     shapes=lambda *, rows, indices, length: {
         "x": ShapeDtypeStruct((length, *rows.shape[1:]), rows.dtype)

@@ -7,10 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
+from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
+
+
+def column_sums(operands: Arrays, batch_ndim: int, implementation: Implementation) -> Array:
+    """`[..., keys]`"""
+    if sharding.shards(operands["weights"], -3) > 1:
+        return sums_by_head(operands, batch_ndim, implementation).sum(-2)
+    return token_scores_op(operands, batch_ndim=batch_ndim, implementation=implementation)["scores"]
+
+
+def sums_by_head(operands: Arrays, batch_ndim: int, implementation: Implementation) -> Array:
+    """`[..., heads, keys]`. Each head becomes an example, so heads may be sharded."""
+    axes = {"weights": -3, "mask": -3, "query_mask": -2}
+    operands = {name: jnp.expand_dims(x, axes[name]) for name, x in operands.items()}
+    return column_sums(operands, batch_ndim + 1, implementation)
+
+
+def _on_many_devices(operands: Arrays, call: Call) -> Arrays | None:
+    """An automatic mesh shows no one whether it shards the heads, so they are kept apart."""
+    if operands["weights"].shape[-3] == 1:
+        return None
+    return {"scores": sums_by_head(operands, call.batch_ndim, "native").sum(-2)}
 
 
 def _shapes(*, weights: ShapeDtypeStruct, **_: Any) -> Shapes:
@@ -51,6 +74,6 @@ token_scores_op = define(
     "token_scores",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(scratch=_scratch, refuses=_refuses),
+    kernel=Kernel(scratch=_scratch, refuses=_refuses, on_many_devices=_on_many_devices),
     tangent=_tangent,
 )
