@@ -71,7 +71,7 @@ def wheel(sdist, tmp_path_factory):
 def newest(wheel, tmp_path_factory):
     """Flax is named apart, because our extra would hold jax back."""
     environment = Environment(NEW_PYTHON, tmp_path_factory.mktemp("newest"))
-    environment.install(wheel, "flax", "pytest", "pytest-xdist")
+    environment.install(wheel, "flax", "pytest", "pytest-xdist", "scipy")
     environment.install("--upgrade", "jax")
     environment.run("-c", f"import jax; assert jax.__version__ != '{OLDEST_JAX}', 'old NEW_PYTHON'")
     return environment
