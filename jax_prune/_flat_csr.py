@@ -34,8 +34,7 @@ def plan_flat_csr(
             raise ValueError(f"cols must hold the {pairs} pairs of crows, got {cols.shape[0]}")
         if not args.is_traced(cols):
             args.check_range("cols", np.asarray(cols)[:pairs], 0, seq - 1)
-    with patterns.at_once_if_concrete(crows, cols, mask):
-        return _plan(crows, cols, mask, matrices, seq)
+    return patterns.at_once_if_concrete(_plan, crows, cols, mask, matrices, seq)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

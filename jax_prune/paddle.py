@@ -140,7 +140,7 @@ def rank_attention(
             f"rank_param must have max_rank * max_rank * features = {max_rank**2 * x.shape[1]} "
             f"rows, got {rank_param.shape[0]}"
         )
-    kernel = rank_param.reshape(max_rank, max_rank, x.shape[1], rank_param.shape[1])
+    kernel = sharding.reshape(rank_param, (max_rank, max_rank, x.shape[1], rank_param.shape[1]))
     out = ranking.rank_attention(
         x, rank_offset, kernel, precision="highest", implementation=implementation
     )
@@ -212,7 +212,7 @@ def _column(name: str, value: Any) -> args.Input:
     value = args.integers(name, value)
     if value.ndim == 0 or value.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must have shape [n] or [n, 1], got {value.shape}")
-    return value.ravel()
+    return sharding.alike(value, ()).ravel()
 
 
 def _check_rows(

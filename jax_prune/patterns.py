@@ -1,6 +1,5 @@
 """Sets of (query, key) pairs for sparse attention."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -142,17 +141,8 @@ class SparsePattern:
             )
         shape = matrix.shape[-2], matrix.shape[-1]
         indptr = matrix.indptr if isinstance(matrix, sparse.BCSR) else None
-        with at_once_if_concrete(indptr, matrix.indices):
-            ends = (
-                jnp.unstack(sharding.whole(matrix.indices, -1), axis=-1)
-                if indptr is None
-                else _pairs.of_csr(indptr, matrix.indices)[:2]
-            )
-            entries = *matrix.shape[:-2], matrix.nse
-            queries, keys = sharding.whole([jnp.broadcast_to(x, entries) for x in ends], -1)
-            return cls.from_edges(
-                queries, keys, shape, where=(queries < shape[0]) & (keys < shape[1])
-            )
+        queries, keys, where = at_once_if_concrete(_stored, indptr, matrix.indices, matrix.shape)
+        return cls.from_edges(queries, keys, shape, where=where)
 
     @classmethod
     def window(
@@ -215,6 +205,18 @@ class SparsePattern:
         pairs = int(np.asarray(self.indptr)[..., -1].sum(dtype=np.int64))
         density = pairs / max(math.prod(shape), 1)
         return f"SparsePattern(shape={shape}, pairs={pairs}, density={density:.3g})"
+
+
+def _stored(indptr: Array | None, indices: Array, shape: tuple[int, ...]) -> list[Array]:
+    """The rows and columns of a BCSR, or without `indptr` a BCOO, and which are no padding."""
+    if indptr is None:
+        ends = jnp.unstack(sharding.whole(indices, -1), axis=-1)
+    else:
+        ends = _pairs.of_csr(indptr, indices)[:2]
+    rows, columns = sharding.whole(
+        [jnp.broadcast_to(x, shape[:-2] + x.shape[-1:]) for x in ends], -1
+    )
+    return [rows, columns, (rows < shape[-2]) & (columns < shape[-1])]
 
 
 def plan_csr(indptr: Any, indices: Any, shape: Any) -> tuple[SparsePattern, Array]:
@@ -282,11 +284,11 @@ def operands_of(pattern: SparsePattern) -> dict[str, Array]:
     return {name.removeprefix("_"): getattr(pattern, name) for name in fields}
 
 
-def at_once_if_concrete(*values: Any) -> contextlib.AbstractContextManager[Any]:
+def at_once_if_concrete(function: Callable[..., Any], *arguments: Any) -> Any:
     """Inside a jitted function, plans a constant pattern when tracing instead of on every call."""
-    # ensure_compile_time_eval would also fold constants into the traces that JAX caches, where they
-    # stay bound to the mesh of the first call.
-    return contextlib.nullcontext() if args.is_traced(values) else jax.core.eval_context()
+    if args.is_traced(arguments):
+        return function(*arguments)
+    return sharding.outside_traces(function, *arguments)
 
 
 def check_pointers(name: str, indptr: np.ndarray, capacity: int) -> None:
@@ -344,8 +346,7 @@ def _plan(
     keys: int,
 ) -> tuple[SparsePattern, Array]:
     """`pattern_of_pairs` for `list_pairs(*arrays, *sizes)`, as one compiled function."""
-    with at_once_if_concrete(arrays):
-        return _plan_compiled(arrays, list_pairs, sizes, keys)
+    return at_once_if_concrete(_plan_compiled, arrays, list_pairs, sizes, keys)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -367,10 +368,13 @@ def _plan_trimmed(
     """`_plan` without the padding that all matrices have, if that is known."""
     if args.is_traced(arrays):
         return _plan(list_pairs, arrays, sizes, keys)[0]
-    with at_once_if_concrete(arrays):
+
+    def plan() -> SparsePattern:
         indptr, indices, invalid_rows = _csr_compiled(arrays, list_pairs, sizes, keys)
         indices = indices[..., : int(np.asarray(indptr)[..., -1].max(initial=0))]
-    return _plan(_pairs.of_union, ((indptr, indices, invalid_rows),), (), keys)[0]
+        return _plan_compiled(((indptr, indices, invalid_rows),), _pairs.of_union, (), keys)[0]
+
+    return sharding.outside_traces(plan)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

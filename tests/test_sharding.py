@@ -184,6 +184,16 @@ def _variants():
             x,
             csr,
         ),
+        "paddle_longer_lengths": (
+            lambda x, n, _: paddle.rebuild_padding(x, np.zeros(3, int), n[0], n[0], n[0], None, 2),
+            x,
+            (integers(0, 2),),
+        ),
+        "paddle_odd_ranks": (
+            lambda x, w, _: paddle.rank_attention(x[0], np.zeros((BATCH, 7), int), w[0]),
+            (floats(2),),
+            (lambda rng: normal(rng, (18, 4)),),
+        ),
         "paddle_bcsr": (
             lambda x, csr, _: attend_by_bcsr(x[0], csr, _),
             (lambda rng: normal(rng, (4, 2, SEQ, 4)),),
@@ -258,6 +268,16 @@ def test_query_heads_stay_sharded_over_more_devices_than_there_are_key_heads(rng
         # Devices hold parts of the gradients for keys and values, which each needs whole.
         options = {"shape": (1, 4), "may_move": [f"f32[2,{SEQ},2,8]", f"f32[2,4,{SEQ},8]"]}
         assert_matches(run_in_place(function, mode, arguments, specs, heads, **options), wanted)
+
+
+def test_a_constant_pattern_is_planned_under_one_mesh_after_another(rng):
+    attend = lambda x, _: jp.sparse_attention(x, x, x, jp.SparsePattern.window(SEQ, 1, 1))
+    x = normal(rng, (BATCH, SEQ, 2, 8))
+    wanted = jax.jit(with_gradient(attend))(x, None)
+    specs = P("a"), None
+    by_shard = jax.shard_map(attend, in_specs=specs, out_specs=P("a"))
+    for mode, function in (("auto", attend), ("explicit", by_shard)):
+        assert_matches(run_in_place(function, mode, (x, None), specs, P("a")), wanted)
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -132,7 +132,7 @@ class Operation:
         # The primitive's types have settled the sharding. Tracing without them spares every
         # portable form the rules of explicit meshes and of shard_map.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with sharding.without_mesh():
             return mlir.lower_fun(form)(ctx.replace(avals_in=plain), *values)
 
     def _takes_kernel(self, platform: str, operands: Arrays, call: Call) -> bool:

@@ -1,7 +1,8 @@
 """Batch axes may be sharded; an example's own axes are whole on each device."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -84,6 +85,23 @@ def align(operands: Sequence[Array], batch_ndim: int) -> list[Array]:
         missing = tuple(sorted(frozenset().union(*varying) - own, key=str))
         aligned.append(jax.lax.pcast(x, missing, to="varying") if missing else x)
     return aligned
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def outside_traces(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Computes at once, even inside `jit` and `shard_map`.
+
+    `ensure_compile_time_eval` would also fold constants into the traces that JAX caches, where they
+    stay bound to the mesh of the first call.
+    """
+    with jax.core.eval_context():
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return function(*arguments)
+        with without_mesh():  # shard_map cannot close over arrays on an explicit mesh
+            return jax.device_get(function(*arguments))
 
 
 def partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
