@@ -77,6 +77,20 @@ def test_every_length(length, rows, implementation):
 
 
 @every
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+def test_a_bit_that_only_one_element_has(rng, dtype, implementation):
+    """The blocks that share a row report at the same time which bits they have seen."""
+    x, bits = np.zeros((8, 200_000), dtype), 8 * np.dtype(dtype).itemsize
+    for _ in range(4):
+        x[:] = 0
+        for row in x:
+            row[rng.choice(len(row), 8, replace=False)] = dtype(1) << rng.choice(
+                bits - 12, 8, replace=False
+            ).astype(dtype)
+        check_kthvalue(x, np.arange(1, 9), largest=True, implementation=implementation)
+
+
+@every
 @pytest.mark.parametrize(
     ("length", "k", "dtype"),
     [(200, k, np.float32) for k in (0, 1, 9, 64, 65, 200)]

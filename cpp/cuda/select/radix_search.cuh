@@ -170,10 +170,15 @@ class RadixSearch {
 
   __device__ void sync_blocks() const { team_.blocks > 1 ? sync_cluster() : __syncthreads(); }
 
+  // In words, because a 64-bit atomicOr on another block's shared memory is a plain load and store.
   __device__ static void add_seen(State& state, Key ones, Key zeros) {
-    using Atomic = std::conditional_t<sizeof(Key) == 8, unsigned long long, unsigned>;
-    atomicOr(reinterpret_cast<Atomic*>(&state.ones), Atomic{ones});
-    atomicOr(reinterpret_cast<Atomic*>(&state.zeros), Atomic{zeros});
+#pragma unroll
+    for (int word = 0; word < sizeof(Key) / 4; ++word) {
+      atomicOr(reinterpret_cast<uint32_t*>(&state.ones) + word,
+               static_cast<uint32_t>(ones >> 32 * word));
+      atomicOr(reinterpret_cast<uint32_t*>(&state.zeros) + word,
+               static_cast<uint32_t>(zeros >> 32 * word));
+    }
   }
 
   __device__ void send_histogram(const State& now, bool searches, uint32_t* histogram) {
