@@ -363,9 +363,7 @@ def _attend(
 
 
 def _is_bcsr(value: Any) -> bool:
-    from jax.experimental.sparse import BCSR  # takes longer than the rest of our import
-
-    return isinstance(value, BCSR)
+    return hasattr(value, "n_sparse") and hasattr(value, "indptr")
 
 
 def _nonzero(name: str, mask: Any, shape: tuple[int, int], layout: str) -> args.Input | None:

@@ -125,22 +125,17 @@ class SparsePattern:
     @classmethod
     def from_sparse(cls, matrix: Any) -> "SparsePattern":
         """The stored positions of a SciPy matrix, a `BCSR` or a `BCOO`, even those that hold 0."""
-        from jax.experimental import sparse  # takes longer than the rest of our import
-
         if hasattr(matrix, "tocoo") and matrix.ndim == 2:
             entries = matrix.tocoo()
             return cls.from_edges(entries.row, entries.col, matrix.shape)
-        if (
-            not isinstance(matrix, sparse.BCOO | sparse.BCSR)
-            or matrix.n_sparse != 2
-            or matrix.n_dense
-        ):
+        # By their attributes, because importing JAX's sparse classes is slow and needs SciPy.
+        if getattr(matrix, "n_sparse", None) != 2 or matrix.n_dense:
             raise TypeError(
                 "matrix must be a SciPy matrix, or a BCSR or BCOO whose last two axes are its "
                 f"sparse ones; got {matrix!r:.80}"
             )
         shape = matrix.shape[-2], matrix.shape[-1]
-        indptr = matrix.indptr if isinstance(matrix, sparse.BCSR) else None
+        indptr = getattr(matrix, "indptr", None)
         queries, keys, where = at_once_if_concrete(_stored, indptr, matrix.indices, matrix.shape)
         return cls.from_edges(queries, keys, shape, where=where)
 
