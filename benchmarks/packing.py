@@ -28,7 +28,7 @@ from benchmarks.machine import floor_us
 _DRAFT_TOKENS = 4
 _SHARE_IN_PREFILL = 0.1
 _LONGEST_PROMPT = 500
-_NORM_TOLERANCE = 2.0**-7
+_NORM_TOLERANCE = 2.0**-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Packing(Workload):
     mask: bool = False
     gradient: bool = False
     vmap: int = 0
-    norm: bool = False
+    then: Literal["", "a norm", "a layer"] = ""
 
     @property
     def label(self) -> str:
@@ -123,7 +123,7 @@ class Packing(Workload):
             "mask" * self.mask,
             "gradient" * self.gradient,
             f"vmap of {self.vmap}" * (self.vmap > 0),
-            "then a norm" * self.norm,
+            f"then {self.then}" * bool(self.then),
         )
 
     def build(self) -> Case:
@@ -145,8 +145,9 @@ class Packing(Workload):
             inverse = {"pack": "unpack", "unpack": "pack"}.get(self.function)
             ours, peers = _gradient(ours, like), derivative | self.peers(inverse)
             source, result = result, source
-        if self.norm:
-            ours, peers = _then_norm(ours), {name: _then_norm(f) for name, f in peers.items()}
+        if self.then:
+            follow = _then_norm if self.then == "a norm" else _then_layer
+            ours, peers = follow(ours), {name: follow(f) for name, f in peers.items()}
         if self.vmap:
             source, valid = (self.vmap, *source), np.stack([valid] * self.vmap)
             ours, peers = _mapped(ours), {name: _mapped(f) for name, f in peers.items()}
@@ -155,7 +156,7 @@ class Packing(Workload):
         elements = max(self.vmap, 1) * (copied * math.prod(row) + math.prod(result))
         moved = elements * jnp.dtype(self.dtype).itemsize + valid.nbytes
         peers = [jax_peer(name, f, *inputs) for name, f in peers.items()]
-        return Case(inputs, ours, peers, floor_us(moved), _NORM_TOLERANCE * self.norm)
+        return Case(inputs, ours, peers, floor_us(moved), _NORM_TOLERANCE * bool(self.then))
 
     def ours(self, x: Array, valid: Array, implementation: Any) -> Array:
         if self.function == "pack":
@@ -227,13 +228,22 @@ def _gradient(function: Function, like: Any) -> Function:
 
 
 def _then_norm(function: Function) -> Function:
-    """What follows in a model, and what XLA can fuse with its own gather but not with a kernel."""
+    """XLA can fuse a norm with its own gather, but not with a kernel."""
+    return lambda *inputs, **options: _normalised(function(*inputs, **options))
 
-    def normalised(*inputs: Array, **options: Any) -> Array:
-        rows = function(*inputs, **options)
-        return jax.nn.standardize(rows.astype(np.float32)).astype(rows.dtype)
 
-    return normalised
+def _then_layer(function: Function) -> Function:
+    """A norm, a projection and a residual sum. Some of the input's rows serve as the weights."""
+
+    def layer(x: Array, *tables: Array, **options: Any) -> Array:
+        rows, width = function(x, *tables, **options), x.shape[-1]
+        return rows + _normalised(rows) @ x.reshape(-1, width)[:width]
+
+    return layer
+
+
+def _normalised(rows: Array) -> Array:
+    return jax.nn.standardize(rows.astype(np.float32)).astype(rows.dtype)
 
 
 def _mapped(function: Function) -> Function:

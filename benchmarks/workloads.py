@@ -170,9 +170,12 @@ _GPU: dict[str, Sequence[Workload]] = {
         RebuildPadding(8, 4096, variant="then a norm"),
         RebuildPadding(256, 7168, variant="then a norm"),
         RebuildPadding(256, 7168, speculative=True, variant="then a norm"),
-        Packing("pack", *_SENTENCES, norm=True),
-        Packing("unpack", *_SENTENCES, norm=True),
-        Packing("pack", *_PROMPTS, norm=True),
+        *(
+            Packing(f, *_SENTENCES, then=then)
+            for then in ("a norm", "a layer")
+            for f in ("pack", "unpack")
+        ),
+        Packing("pack", *_PROMPTS, then="a layer"),
     ],
     "rank_attention": [
         RankAttention(2048, 128, 64, 3, target_us=6),

@@ -133,6 +133,9 @@ def test_the_default_takes_the_faster_form():
     assert not calls(lambda x: jp.quantile(x, np.linspace(0, 1, 101), 1), (8, 1000))
     assert calls(lambda x: jp.top_k(x, 2**16), (2**22,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
+    pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)
+    assert calls(pack, (2**16, 128, 2), (2**16, 128)) == ["pack"]
+    assert not calls(pack, (2**16, 128), (2**16, 128))
 
 
 @on_linux

@@ -38,6 +38,7 @@ def assert_packed(packed, expected):
         ((1, 5000), np.int32),
         ((7, 13, 3), np.float16),
         ((3, 5, 2, 1250), np.float64),
+        ((100, 19, 5), np.float32),
         ((300, 21, 7), np.bool_),
         ((2048, 16, 2), np.complex64),
         ((2500, 15, 8), jnp.bfloat16),

@@ -50,7 +50,9 @@ def test_rows(rng, speculative, batch, row, dtype, implementation):
 
 @every
 @pytest.mark.parametrize("speculative", [False, True])
-@pytest.mark.parametrize(("batch", "size"), [(12, 0), (12, 5), (12, 70), (300, 300), (2100, 3000)])
+@pytest.mark.parametrize(
+    ("batch", "size"), [(12, 0), (12, 5), (12, 70), (99, 150), (300, 300), (2100, 3000)]
+)
 def test_a_static_size_pads_or_shows_the_overflow(rng, speculative, batch, size, implementation):
     step = draw_step(rng, batch)
     tokens, d_out = normal(rng, (step[0].sum(), 6)), normal(rng, (size, 6))

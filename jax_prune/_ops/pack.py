@@ -1,5 +1,6 @@
 """Copies between a padded batch and its tokens. Each direction is the transpose of the other."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -20,6 +21,14 @@ _PLACES_PER_SLOT = 16  # of a mask, in the kernel
 
 def _count_slots(*, lengths: Any = None, mask: Any = None, **_: Any) -> int:
     return lengths.shape[0] if mask is None else -(-math.prod(mask.shape) // _PLACES_PER_SLOT)
+
+
+def _is_mostly_search(_platform: str, operands: Arrays, call: Call) -> bool:
+    """Whether packing finds so many rows in a mask, and such narrow ones, that XLA is as fast."""
+    x = call.examples(operands)["x"]
+    return (
+        "mask" in operands and x.shape[0] >= 2**23 and x.size * x.dtype.itemsize <= 4 * x.shape[0]
+    )
 
 
 def _shapes(
@@ -115,7 +124,9 @@ def _define(packs: bool) -> Operation:
         "pack" if packs else "unpack",
         shapes=functools.partial(_shapes, packs=packs),
         portable=functools.partial(_portable, packs=packs),
-        kernel=slots.kernel(_count_slots),
+        kernel=dataclasses.replace(
+            slots.kernel(_count_slots), loses_to_xla=_is_mostly_search if packs else None
+        ),
         tangent=tangent,
         transpose=transpose,
     )

@@ -72,12 +72,13 @@ class Factor {
     }
   }
 
-  // Call this once this thread's copies have arrived.
+  // All lanes call this, each once its own copies have arrived.
   template <bool kRoundsToTf32>
   __device__ void prepare() const {
     if constexpr (kRoundsToTf32 || kNeedsTurning) {
       const uint32_t own = first_chunk().address;
       Chunk loaded[kOwnChunks];
+      __syncwarp();
 #pragma unroll
       for (int i = 0; i < kOwnChunks; ++i) {
         loaded[i] = Chunk::load(shared_pointer<T>(own + further(i).address));
@@ -175,11 +176,19 @@ class Factor {
   template <int N>
   __device__ static void load_unaligned(const Piece (&pieces)[N], bool has_words) {
     if (has_words) {
+      // Four lanes share a piece, so that each copy of the warp fills 128 adjacent bytes.
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i) {
-        const Piece& piece = pieces[i / 4];
-        const int byte = i % 4 * 4;
-        start_copy<4>(piece.address + byte, piece.source + byte, byte < piece.bytes);
+      for (const Piece& own : pieces) {
+        const uint32_t address_and_words = own.address | min(max(own.bytes, 0) / 4, 4);
+#pragma unroll
+        for (int first = 0; first < kWarpSize; first += 8) {
+          const int owner = first + lane() / 4, word = lane() % 4;
+          const uint32_t target = __shfl_sync(kAllLanes, address_and_words, owner);
+          const uint64_t source =
+              __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.source), owner);
+          start_copy<4>(target / 16 * 16 + 4 * word,
+                        reinterpret_cast<const uint32_t*>(source) + word, word < target % 16);
+        }
       }
     } else if constexpr (sizeof(T) == 2) {
       uint32_t halves[N][kChunk];

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
 // About `wanted` blocks, as far as their sums fit into `scratch`.
 Shares plan_shares(const RankTask& task, const Tensor& d_kernel, int64_t wanted, int sum_bytes,
                    Scratch scratch) {
-  constexpr int kLeastShare = 512;
+  constexpr int kLeastShare = 256, kLeastToShare = 768;  // adding the shares takes a launch
   const int64_t ranks = task.ranks;
   Shares shares{.stride = round_up(d_kernel.size[2], 4),
                 .parts = scratch.data,
@@ -30,8 +30,9 @@ Shares plan_shares(const RankTask& task, const Tensor& d_kernel, int64_t wanted,
   const int64_t slots =
       std::min(wanted / slot_blocks, scratch.bytes / (slot_parts * shares.stride * sum_bytes));
   // Sorted ranks have unknown lengths, and each may end with a short share.
-  const int64_t cuts = std::clamp<int64_t>(task.sorted.items ? slots - ranks + 1 : slots / ranks, 1,
-                                           std::max<int64_t>(task.length / kLeastShare, 1));
+  const int64_t cuts =
+      std::clamp<int64_t>(task.sorted.items ? slots - ranks + 1 : slots / ranks, 1,
+                          task.length < kLeastToShare ? 1 : task.length / kLeastShare);
   shares.length = Divisor(ceil_div(task.length, cuts));
   shares.slots = Divisor(task.sorted.items ? cuts + ranks - 1 : cuts * ranks);
   shares.blocks = slot_blocks * shares.slots.value();

@@ -35,6 +35,32 @@ __device__ int32_t find_source(uint32_t row, const SlotCounts& layout, const Dir
   return directory.slot(slot, slot_at).source(row - start.to, start.from, length);
 }
 
+// For a row to each block and a slot to each lane. No barrier stands before the copy.
+template <class Layout>
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
+    copy_row_by_warps(const __grid_constant__ CopyPlan plan,
+                      const __grid_constant__ Layout layout) {
+  __shared__ uint32_t rows_before[kWarpSize + 1];
+  const Tile tile = plan.tile(blockIdx.x);
+  typename Layout::Slot slot = {};
+  if (lane() < layout.slots) slot = layout.reader(tile.example)(lane());
+  const TileCopy copy(plan, tile);
+  const Rows end = running_sum_over_warp(lane() < layout.slots ? slot.extent() : Rows{});
+  const Rows start = from_earlier_lane(end, 1);
+  const uint32_t row = tile.first_row;
+  const int32_t own = slot.source(row - start.to, start.from, plan.length);
+  const bool is_own = start.to <= row && row < end.to;
+  const int32_t source = __reduce_min_sync(kAllLanes, is_own ? own : kFilled);
+  copy.run_from(source);
+
+  if (threadIdx.x < kWarpSize) rows_before[lane() + 1] = end.to;
+  if (threadIdx.x == 0) rows_before[0] = 0;
+  __syncthreads();
+  layout.report(
+      plan, tile, [&](uint32_t) { return source; },
+      [&](uint32_t number) { return rows_before[number]; });
+}
+
 // Each block sums all slots for itself.
 template <int kSlotsPerThread, class Layout>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
@@ -214,6 +240,11 @@ template <class Layout>
 void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
   constexpr int kMostPerThread = 8, kMostSummedBytes = 128 * 1024;
   const int64_t slot_bytes = int64_t{layout.slots} * Layout::kSlotBytes;
+  if (layout.slots <= kWarpSize &&
+      copy.examples * copy.rows.size[0] <= kCopyBlocksResident * multiprocessors()) {
+    const CopyPlan plan(copy, 0, 1);
+    return launch(copy_row_by_warps<Layout>, plan.grid(), stream, plan, layout);
+  }
   if (layout.slots <= kMostPerThread * kCopyThreads) {
     const CopyPlan plan(copy, kCopiedPerRead * slot_bytes);
     const auto kernel = layout.slots <= kCopyThreads ? copy_few_slots<1, Layout>

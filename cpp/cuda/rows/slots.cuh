@@ -39,6 +39,19 @@ __device__ inline Rows sum_over_warp(Rows rows) {
   return {sum_over_warp(rows.from), sum_over_warp(rows.to)};
 }
 
+__device__ inline Rows from_earlier_lane(Rows rows, int distance) {
+  const Rows earlier = {__shfl_up_sync(kAllLanes, rows.from, distance),
+                        __shfl_up_sync(kAllLanes, rows.to, distance)};
+  return lane() >= distance ? earlier : Rows{};
+}
+
+__device__ inline Rows running_sum_over_warp(Rows sum) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2)
+    sum = sum + from_earlier_lane(sum, distance);
+  return sum;
+}
+
 // The sum of `own` over the first `warps` warps of the block, which each give one. It holds one
 // barrier, and needs another before the next call.
 __device__ inline Rows sum_over_warps(Rows own, int warps) {
@@ -102,10 +115,7 @@ class Directory {
       if constexpr (kHoldsSlots) slots_[first] = own[0];
 #pragma unroll
       for (int i = 0; i < kSlotsPerThread; ++i) ends[i] = sum = sum + own[i].extent();
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        sum = sum + from_earlier_lane(sum, distance);
-      }
+      sum = running_sum_over_warp(sum);
       if constexpr (kSlotsPerThread > 1) before = from_earlier_lane(sum, 1);
       if constexpr (kSlotsPerThread == 1) ends[0] = sum;
     }
@@ -136,12 +146,6 @@ class Directory {
 
  private:
   static constexpr bool kHoldsSlots = kSlotsPerThread == 1;
-
-  __device__ static Rows from_earlier_lane(Rows rows, int distance) {
-    const Rows earlier = {__shfl_up_sync(kAllLanes, rows.from, distance),
-                          __shfl_up_sync(kAllLanes, rows.to, distance)};
-    return lane() >= distance ? earlier : Rows{};
-  }
 
   // Gaps keep the threads' stores in different banks.
   HOST_DEVICE static constexpr uint32_t spread(uint32_t slot) {
