@@ -335,7 +335,9 @@ def _attend(
         pattern = pattern.reshape(batch, heads)
     if is_flat:  # one long sequence with one head
         arrays, key_mask = sharding.alike((arrays, key_mask), ())
-        arrays = {n: x.reshape(1, 1, batch * heads * seq, x.shape[3]) for n, x in arrays.items()}
+        # One pair of axes at a time, which is all that jax 0.10 can join on an explicit mesh.
+        join = functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
+        arrays = {n: join(join(x))[None, None] for n, x in arrays.items()}
         if key_mask is not None:
             key_mask = jnp.broadcast_to(key_mask[:, None], (batch, heads, seq)).ravel()
 
@@ -346,7 +348,9 @@ def _attend(
             moved, pattern, masks, False, None, None, "highest", implementation, heads_first=True
         )
 
-    out = attend("query", "key", "value").swapaxes(1, 2).reshape(out_shape)
+    out = attend("query", "key", "value").swapaxes(1, 2)
+    if is_flat:
+        out = out[0, 0].reshape(batch * heads, *out_shape[2:]).reshape(out_shape)
     if not return_softmax:
         return out
     softmax = attend("query", "key")
