@@ -1,6 +1,4 @@
 // The general forward kernels: one pass along each row, with a running softmax.
-#include <cfloat>
-
 #include "cuda/attention/row_group.cuh"
 
 namespace jax_prune::cuda {
@@ -12,9 +10,7 @@ struct RunningSoftmax {
   Features<S> out;
   S peak, total;
 
-  __device__ static RunningSoftmax empty() {
-    return {{}, static_cast<S>(std::is_same_v<S, double> ? -DBL_MAX : -FLT_MAX), 0};
-  }
+  __device__ static RunningSoftmax empty() { return {{}, kLowest<S>, 0}; }
 
   template <int N, class T>
   __device__ void add(const Vector<S, N>& logits, const KeyAndValue<T> (&pairs)[N]) {

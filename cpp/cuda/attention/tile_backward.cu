@@ -18,7 +18,7 @@ struct Gradients {
 
 enum QuerySum { kLse, kMean };
 
-__device__ bool is_huge(float lse) { return fabsf(lse) > kHugeLogit && lse != kNoKeys; }
+__device__ bool is_huge(float lse) { return fabsf(lse) > kMaxFusedLogit && lse != kNoKeys; }
 
 // The weights of a tile and the gradients of its logits, from both of a window's own tiles.
 // `sum_of(which, i)` belongs to the query of sum i.

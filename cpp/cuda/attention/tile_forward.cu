@@ -66,7 +66,7 @@ struct RunningSoftmax {
       shrink[half] = fast_exp2(peak[half] - raised);
       peak[half] = raised;
       totals[2 * half] *= shrink[half];
-      if (fabsf(raised) > kHugeLogit) needs_maximum |= cells_of_half(half);
+      if (fabsf(raised) > kMaxFusedLogit) needs_maximum |= cells_of_half(half);
     }
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) out[i] *= shrink[half_of(i)];

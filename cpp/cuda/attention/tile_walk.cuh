@@ -10,7 +10,7 @@
 namespace jax_prune::cuda {
 
 // The log-sum-exp of a query that is padded or sees no key.
-constexpr float kNoKeys = -FLT_MAX;
+constexpr float kNoKeys = kLowest<float>;
 
 // Bit i tells whether a thread's sum i of a tile is a pair.
 using Cells = uint32_t;
@@ -21,7 +21,7 @@ __device__ constexpr Cells cells_of_half(int half) { return 0x33333333u << 2 * h
 
 // Beyond this, a logit must be rounded before its peak or log-sum-exp is subtracted, and alike in
 // every pass, or it would miss them. Below it, one fused instruction does both.
-constexpr float kHugeLogit = 1024;
+constexpr float kMaxFusedLogit = 1024;
 
 // The products of a tile, which become logits in base 2 when multiplied by `scale`. That is not 0.
 struct Logits {

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cfloat>
 #include <type_traits>
 
 #include "common/tensor.h"
@@ -13,6 +14,10 @@ namespace jax_prune::cuda {
 // The type that sums of T are kept in.
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// The peak of a softmax without logits. Unlike infinity, it can be subtracted from itself.
+template <class S>
+constexpr S kLowest = sizeof(S) == 8 ? -DBL_MAX : -FLT_MAX;
 
 // Calls `visit` with a value of the floating-point type `dtype`.
 template <class Visitor>

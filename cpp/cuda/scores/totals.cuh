@@ -1,15 +1,10 @@
 // Sums of softmax weights. Logits are in base 2.
 #pragma once
 
-#include <cfloat>
-
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
 
 namespace jax_prune::cuda {
-
-template <class S>
-constexpr S kLowest = sizeof(S) == 8 ? -DBL_MAX : -FLT_MAX;
 
 // From here on, a rounded logit may lie too far from the exact one to serve as its reference.
 template <class S>
