@@ -40,8 +40,7 @@ int max_cluster_blocks(void (*kernel)(Parameters...)) {
   return attributes.ptxVersion >= 90 ? kMaxClusterBlocks : 1;
 }
 
-// The dynamic shared memory that every supported card has, and that this one has.
-constexpr int kMaxSharedBytes = 96 * 1024;
+// The shared memory that a block may ask for on this card.
 inline int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
 template <class... Parameters, class... Arguments>
