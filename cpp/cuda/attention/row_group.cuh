@@ -123,7 +123,7 @@ struct RowGroup {
   // A query or key, as the tile kernels see it: another pass may take the same pair by tiles.
   template <class T>
   __device__ Features<Sum<T>> factor(const Loaded<T>& loaded) const {
-    auto features = loaded.template as<Sum<T>>();
+    auto features = convert<Sum<T>>(loaded);
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
       for (float& x : features.items) x = rounds_to_tf32 ? bit_cast<float>(to_tf32(x)) : x;
@@ -197,11 +197,11 @@ class Tokens {
   }
 
   __device__ Features<Sum<T>> widened(int64_t token) const {
-    return (*this)[token].template as<Sum<T>>();
+    return convert<Sum<T>>((*this)[token]);
   }
 
   __device__ void store(int64_t token, const Features<Sum<T>>& features) const {
-    if (has_features_) features.template as<T>().store(data_ + token * stride_);
+    if (has_features_) convert<T>(features).store(data_ + token * stride_);
   }
 
  private:

@@ -125,7 +125,7 @@ class BlockProduct {
       write([&](int r) {
         const uint32_t row = row_at(r);
         return [&, exists = row != kNoRow, first = to.at(row, 0)](int column, Run run) {
-          if (exists) store_run(run.template as<To>(), first + column, to.width() - column);
+          if (exists) store_run(convert<To>(run), first + column, to.width() - column);
         };
       });
     };
@@ -154,7 +154,7 @@ class BlockProduct {
       }
 #pragma unroll
       for (const Run& term : terms) sum += term;
-      sum.template as<To>().store_first(to.at(row, 0) + column, to.width() - column);
+      convert<To>(sum).store_first(to.at(row, 0) + column, to.width() - column);
     }
     leave_cluster();
   }

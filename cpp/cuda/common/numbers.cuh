@@ -65,14 +65,6 @@ struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Vect
       if (i < count) to[i] = items[i];
     }
   }
-
-  template <class U>
-  __device__ Vector<U, N> as() const {
-    Vector<U, N> converted;
-#pragma unroll
-    for (int i = 0; i < N; ++i) converted[i] = static_cast<U>(items[i]);
-    return converted;
-  }
 };
 
 // By value, because a copy straight from memory may be compiled to a load for each byte.
@@ -126,16 +118,17 @@ struct Packed {
     return packed;
   }
 
-  template <class U>
-  __device__ Vector<U, N> as() const {
-    Vector<U, N> converted;
-#pragma unroll
-    for (int i = 0; i < N; ++i) converted[i] = static_cast<U>((*this)[i]);
-    return converted;
-  }
-
  private:
   __device__ static int shift_of(int i) { return i % kPerWord * 8 * sizeof(T); }
 };
+
+// Converts each element of a Vector or a Packed.
+template <class To, template <class, int> class Elements, class From, int N>
+__device__ Vector<To, N> convert(const Elements<From, N>& elements) {
+  Vector<To, N> converted;
+#pragma unroll
+  for (int i = 0; i < N; ++i) converted[i] = static_cast<To>(elements[i]);
+  return converted;
+}
 
 }  // namespace jax_prune::cuda

@@ -208,8 +208,7 @@ __global__ void __launch_bounds__(AddBlocks::kThreads)
   __syncthreads();
   if (threadIdx.x >= runs) return;
   for (uint32_t way = 1; way < ways; ++way) sum += by_thread[way * runs + threadIdx.x];
-  sum.template as<T>().store_first(gradient_of<T>(task, shares, list, own_rank, rank) + first,
-                                   count);
+  convert<T>(sum).store_first(gradient_of<T>(task, shares, list, own_rank, rank) + first, count);
 }
 
 }  // namespace jax_prune::cuda

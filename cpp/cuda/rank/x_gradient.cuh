@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(RunBlocks::kThreads)
       Vector<Sum<T>, 4>{}.store_first(sums, width - column);
     } else {
       const auto loaded = Packed<Sum<T>, 4>::load_first(sums, width - column);
-      loaded.template as<T>().store_first(reinterpret_cast<T*>(d_x.rows.data) + at, width - column);
+      convert<T>(loaded).store_first(reinterpret_cast<T*>(d_x.rows.data) + at, width - column);
     }
   }
 }
