@@ -1,8 +1,9 @@
-"""Workloads for sparse_attention with a pattern that is built beforehand, and for building it."""
+"""Workloads for attention over a pattern that is built beforehand, and for building it."""
 
 import dataclasses
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,10 @@ from benchmarks.case import (
     Peer,
     Workload,
     describe_array,
+    jax_peer,
     jitted,
     random_array,
+    random_padding,
     with_backward,
 )
 from benchmarks.machine import floor_us, on_gpu
@@ -34,6 +37,15 @@ _MOST_GATHERED_ELEMENTS = 2**30
 
 def _pointers(rows: np.ndarray, length: int) -> np.ndarray:
     return np.searchsorted(rows, np.arange(length + 1)).astype(np.int32)
+
+
+def _from_pairs(rows: np.ndarray, columns: np.ndarray, length: int) -> jax_prune.SparsePattern:
+    return jax_prune.SparsePattern.from_csr(_pointers(rows, length), columns, (length, length))
+
+
+def _attend(*inputs: Any, **options: Any) -> Array:
+    key_mask = inputs[4] if len(inputs) > 4 else None
+    return jax_prune.sparse_attention(*inputs[:4], key_mask=key_mask, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,31 +75,38 @@ class BuildPattern(Workload):
 
 @dataclasses.dataclass(frozen=True)
 class SparseAttention(Workload):
-    """`shape` is (batch, seq, heads, dim). With `per_head`, each head has a copy of the pattern."""
+    """`shape` is (batch, seq, heads, dim). With `per_head`, each head has a copy of the pattern.
+
+    `padded` adds a key mask. Only JAX peers take it, and they have no zeros for an empty row.
+    """
 
     pattern: Pattern
     shape: tuple[int, int, int, int]
     dtype: DTypeLike = jnp.bfloat16
     backward: bool = False
     per_head: bool = False
+    padded: bool = False
 
     @property
     def label(self) -> str:
         backward = ", with backward" if self.backward else ""
         name = self.pattern.name + " for each head" * self.per_head
-        return f"{name}, {describe_array(self.shape, self.dtype)}{backward}"
+        return (
+            f"{name}, {describe_array(self.shape, self.dtype)}{backward}" + ", padded" * self.padded
+        )
 
     def build(self) -> Case:
-        seq, heads = self.shape[1:3]
+        batch, seq, heads, _ = self.shape
         rows, columns = self.pattern.pairs(seq)
-        pattern = jax_prune.SparsePattern.from_csr(_pointers(rows, seq), columns, (seq, seq))
+        pattern = _from_pairs(rows, columns, seq)
         if self.per_head:
             pattern = jax.tree.map(lambda x: jnp.broadcast_to(x, (1, heads, *x.shape)), pattern)
         arrays = [random_array(self.shape, self.dtype, seed) for seed in range(3)]
+        masks = [random_padding((batch, seq))] if self.padded else []
         return Case(
-            [*arrays, pattern],
-            self._timed(jax_prune.sparse_attention),
-            list(self._peers(arrays, rows, columns)),
+            [*arrays, pattern, *masks],
+            self._timed(_attend),
+            list(self._peers(arrays, masks, rows, columns)),
             self._floor_us(arrays[0].nbytes, len(rows)),
             product_tolerance(self.dtype),
         )
@@ -95,7 +114,9 @@ class SparseAttention(Workload):
     def _timed(self, function: Function) -> Function:
         return with_backward(function, 3) if self.backward else function
 
-    def _peers(self, arrays: list[Array], rows: np.ndarray, columns: np.ndarray) -> Iterator[Peer]:
+    def _peers(
+        self, arrays: list[Array], masks: list[Array], rows: np.ndarray, columns: np.ndarray
+    ) -> Iterator[Peer]:
         batch, seq, heads, dim = self.shape
 
         @cache
@@ -105,8 +126,10 @@ class SparseAttention(Workload):
             return allowed
 
         def in_jax(name: str, function: Function, tables: Function) -> Peer:
-            timed = self._timed(function)
-            return Peer(name, "jax", lambda: jitted(timed, *arrays, *map(jnp.asarray, tables())))
+            def prepare() -> Function:
+                return jitted(self._timed(function), *arrays, *map(jnp.asarray, tables()), *masks)
+
+            return Peer(name, "jax", prepare, same_result=not self.padded)
 
         # The gradient of a gather adds up in the arrays' dtype, and 16 bits lose too much.
         accurate = not self.backward or self.dtype == jnp.float32
@@ -117,11 +140,12 @@ class SparseAttention(Workload):
             return
         if batch * heads * seq * seq <= _MOST_DENSE_LOGITS:
             yield in_jax("XLA dense", partial(plain.dense, backend="xla"), lambda: [mask()])
+        if on_gpu() and self.dtype != jnp.float32:
+            yield in_jax("masked cuDNN", partial(plain.dense, backend="cudnn"), lambda: [mask()])
+        if self.padded:
+            return
         yield Peer("masked SDPA", "torch", lambda: plain.masked_sdpa(arrays, mask(), self.backward))
         if on_gpu():
-            if self.dtype != jnp.float32:
-                cudnn = partial(plain.dense, backend="cudnn")
-                yield in_jax("masked cuDNN", cudnn, lambda: [mask()])
             flex = partial(plain.flex, backward=self.backward, pattern=self.pattern)
             yield Peer("FlexAttention", "torch", lambda: flex(arrays, mask()))
         elif side := self.pattern.block:
@@ -135,3 +159,34 @@ class SparseAttention(Workload):
             return floor_us(array_bytes * (streamed + passes * 2 * pairs / seq))
         forward = floor_us(4 * array_bytes, 4 * batch * heads * pairs * dim, self.dtype)
         return 3.5 * forward if self.backward else forward  # seven products in place of two
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionWeights(Workload):
+    """`shape` is (batch, seq, heads, dim)."""
+
+    pattern: Pattern
+    shape: tuple[int, int, int, int]
+    dtype: DTypeLike = jnp.bfloat16
+
+    @property
+    def label(self) -> str:
+        return f"weights of {self.pattern.name}, {describe_array(self.shape, self.dtype)}"
+
+    def build(self) -> Case:
+        batch, seq, heads, dim = self.shape
+        rows, columns = self.pattern.pairs(seq)
+        arrays = [random_array(self.shape, self.dtype, seed) for seed in range(2)]
+        forms = {}
+        if batch * heads * dim * len(rows) <= _MOST_GATHERED_ELEMENTS:
+            forms["XLA segment sums"] = plain.weights_per_edge
+        if batch * heads * seq * seq <= _MOST_DENSE_LOGITS:
+            forms["XLA dense"] = plain.dense_weights
+        pairs = jnp.asarray(rows), jnp.asarray(columns)
+        peers = [jax_peer(name, form, *arrays, *pairs) for name, form in forms.items()]
+        moved = 2 * arrays[0].nbytes + batch * heads * len(rows) * arrays[0].itemsize
+        inputs, ours = (
+            [*arrays, _from_pairs(rows, columns, seq)],
+            jax_prune.sparse_attention_weights,
+        )
+        return Case(inputs, ours, peers, floor_us(moved), product_tolerance(self.dtype))

@@ -26,27 +26,57 @@ _SMALL_FLEX_TILES = {
 }
 
 
-def dense(query: Array, key: Array, value: Array, mask: Array, backend: Any) -> Array:
-    return jax.nn.dot_product_attention(
-        query, key, value, mask=mask[None, None], implementation=backend
-    )
+def dense(
+    query: Array, key: Array, value: Array, mask: Array, key_mask: Any = None, *, backend: Any
+) -> Array:
+    mask = mask[None, None] if key_mask is None else mask & key_mask[:, None, None]
+    return jax.nn.dot_product_attention(query, key, value, mask=mask, implementation=backend)
 
 
-def per_edge(query: Array, key: Array, value: Array, rows: Array, columns: Array) -> Array:
+def dense_weights(query: Array, key: Array, rows: Array, columns: Array) -> Array:
+    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    mask = jnp.zeros(logits.shape[2:], bool).at[rows, columns].set(True)
+    weights = jax.nn.softmax(jnp.where(mask, logits * query.shape[-1] ** -0.5, -jnp.inf))
+    return weights.astype(query.dtype)[..., rows, columns]
+
+
+def per_edge(
+    query: Array, key: Array, value: Array, rows: Array, columns: Array, key_mask: Any = None
+) -> Array:
     """Segment sums over the pairs, as graph libraries do it."""
-    segments: dict[str, Any] = {"num_segments": query.shape[1], "indices_are_sorted": True}
 
-    def one_example(q: Array, k: Array, v: Array) -> Array:
-        logits = jnp.einsum("ehd,ehd->eh", q[rows], k[columns], preferred_element_type=jnp.float32)
-        logits *= q.shape[-1] ** -0.5
-        peaks = jax.lax.stop_gradient(jax.ops.segment_max(logits, rows, **segments))
-        weights = jnp.exp(logits - peaks[rows])[..., None]
-        total = jax.ops.segment_sum(weights * v[columns], rows, **segments)
-        return (total / jax.ops.segment_sum(weights, rows, **segments)).astype(q.dtype)
+    def one_example(q: Array, k: Array, v: Array, key_mask: Array | None) -> Array:
+        weights = _exponentials(q, k, rows, columns, key_mask)[..., None]
+        total = _row_sums(weights * v[columns], rows, len(q))
+        return (total / _row_sums(weights, rows, len(q))).astype(q.dtype)
 
-    if len(query) == 1:  # a batch axis would change the gathers and scatters that XLA emits
-        return one_example(query[0], key[0], value[0])[None]
-    return jax.vmap(one_example)(query, key, value)
+    return _for_examples(one_example, query, key, value, key_mask)
+
+
+def weights_per_edge(query: Array, key: Array, rows: Array, columns: Array) -> Array:
+    def one_example(q: Array, k: Array) -> Array:
+        weights = _exponentials(q, k, rows, columns)
+        return (weights / _row_sums(weights, rows, len(q))[rows]).astype(q.dtype).T
+
+    return _for_examples(one_example, query, key)
+
+
+def _exponentials(q: Array, k: Array, rows: Array, columns: Array, key_mask: Any = None) -> Array:
+    logits = jnp.einsum("ehd,ehd->eh", q[rows], k[columns], preferred_element_type=jnp.float32)
+    logits *= q.shape[-1] ** -0.5
+    if key_mask is not None:
+        logits = jnp.where(key_mask[columns, None], logits, -1e30)
+    peaks = jax.ops.segment_max(logits, rows, len(q), indices_are_sorted=True)
+    return jnp.exp(logits - jax.lax.stop_gradient(peaks)[rows])
+
+
+_row_sums = functools.partial(jax.ops.segment_sum, indices_are_sorted=True)
+
+
+def _for_examples(function: Function, *arrays: Array | None) -> Array:
+    if len(arrays[0]) == 1:  # a batch axis would change the gathers and scatters that XLA emits
+        return function(*jax.tree.map(lambda x: x[0], arrays))[None]
+    return jax.vmap(function)(*arrays)
 
 
 def occupied_blocks(mask: np.ndarray, side: int) -> tuple[np.ndarray, ...]:

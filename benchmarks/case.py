@@ -3,8 +3,6 @@
 import abc
 import dataclasses
 import functools
-import math
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -99,17 +97,54 @@ def to_torch(*arrays: Array) -> list[Any]:
 
 
 def with_backward(function: Function, count: int, *, takes_cotangent: bool = False) -> Function:
-    """Adds the gradients for the first `count` arguments to a function's result.
+    """Adds the gradients of a function's first result for its first `count` arguments.
 
-    The cotangent is the result itself, or with `takes_cotangent` one more argument at the end.
+    The cotangent is that result itself, or with `takes_cotangent` one more argument at the end.
     """
 
     def both(*inputs: Any, **options: Any) -> tuple[Array, ...]:
-        fixed = inputs[count : -1 if takes_cotangent else None]
-        out, backward = jax.vjp(lambda *xs: function(*xs, *fixed, **options), *inputs[:count])
-        return out, *backward(inputs[-1] if takes_cotangent else out)
+        def forward(*varied: Any) -> tuple[Array, list[Array]]:
+            fixed = inputs[count : -1 if takes_cotangent else None]
+            results = jax.tree.leaves(function(*varied, *fixed, **options))
+            return results[0], results
+
+        out, backward, results = jax.vjp(forward, *inputs[:count], has_aux=True)
+        return *results, *backward(inputs[-1] if takes_cotangent else out)
 
     return both
+
+
+def rewrapped(peer: Peer, wrap: Callable[[Function], Function], *more: Any) -> Peer:
+    """A JAX peer that runs `wrap` of its function, on its inputs and `more`."""
+
+    def prepare() -> Call:
+        call: Any = peer.prepare()
+        return jitted(wrap(call.func), *call.args, *more)
+
+    return dataclasses.replace(peer, prepare=prepare)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithBackward(Workload):
+    """Adds the gradients for a workload's first `count` inputs."""
+
+    forward: Workload
+    count: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.forward.label}, with backward"
+
+    def build(self) -> Case:
+        case, wrap = self.forward.build(), functools.partial(with_backward, count=self.count)
+        # A peer that breaks ties in another way sends the gradient elsewhere.
+        peers = [
+            dataclasses.replace(rewrapped(peer, wrap), same_result=not case.digest)
+            for peer in case.peers
+            if peer.library == "jax"
+        ]
+        tolerance = max(case.tolerance, 4 * float(jnp.finfo(case.inputs[0].dtype).eps))
+        return Case(case.inputs, wrap(case.ours), peers, 2 * case.floor_us, tolerance)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -123,8 +158,17 @@ def random_array(shape: Shape, dtype: DTypeLike, seed: int = 0) -> Array:
     return jax.random.randint(key, shape, low, high + 1, jnp.int32).astype(dtype)
 
 
-def log_uniform(rng: random.Random, low: float, high: float) -> int:
-    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+def random_padding(shape: Shape, axis: int = -1, least: int = 1) -> Array:
+    """A mask that keeps the first half or more of each row, and at least `least`."""
+    length = shape[axis]
+    rows = np.delete(shape, axis)
+    lengths = np.random.default_rng(0).integers(max(least, length // 2), length + 1, rows)
+    return jnp.asarray(np.moveaxis(np.arange(length) < lengths[..., None], -1, axis))
+
+
+def joined(*parts: str) -> str:
+    """A label, without the empty parts."""
+    return ", ".join(filter(None, parts))
 
 
 def describe_array(shape: Shape, dtype: DTypeLike) -> str:

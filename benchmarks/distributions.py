@@ -1,37 +1,21 @@
 """Whether some data makes a selection slow: each kind of row against random rows."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
 
-from benchmarks import machine, report
+from benchmarks import machine, report, rows
 from benchmarks.agreement import as_arrays, error_between
 from benchmarks.case import random_array
 from benchmarks.runner import Options, summarise
 from benchmarks.selection import Selection
 from benchmarks.timing import measure
 
-# From normal noise and each element's position in its row.
-_KINDS: dict[str, Callable[[Array, Array], Array]] = {
-    "random": lambda noise, position: noise,
-    "sorted": lambda noise, position: position,
-    "reversed": lambda noise, position: -position,
-    "constant": lambda noise, position: jnp.ones_like(noise),
-    "two-valued": lambda noise, position: jnp.where(noise > 0, 1.0, -1.0),
-    "half-zero": lambda noise, position: jnp.where(noise > 0, noise, 0.0),
-    "periodic": lambda noise, position: position % 32,  # in step with any power-of-two sampling
-    "narrow-range": lambda noise, position: 1 + 1e-5 * noise,
-    "heavy-tailed": lambda noise, position: jnp.sinh(8 * noise),
-    "NaN-laden": lambda noise, position: jnp.where(jnp.abs(noise) > 1, jnp.nan, noise),
-}
-
 
 def run(workloads: Sequence[Selection], options: Options) -> list[str]:
     """Prints the table, and returns the errors."""
-    report.print_header("distributions: time, as a multiple of that of random rows", [*_KINDS])
+    report.print_header("distributions: time, as a multiple of that of random rows", [*rows.KINDS])
     errors = []
     for workload in workloads:
         try:
@@ -46,10 +30,10 @@ def run(workloads: Sequence[Selection], options: Options) -> list[str]:
 def _run_kinds(workload: Selection, options: Options) -> list[str]:
     ours = jax.jit(functools.partial(workload.ours, implementation=options.implementation))
     by_sort = jax.jit(workload.by_sort)
-    noise = random_array(workload.shape, jnp.float32)
+    noise = random_array(workload.shape, workload.dtype)
     timings, errors = {}, []
-    for number, kind in enumerate(_KINDS):
-        x = _rows(number, noise, workload.axis).astype(workload.dtype)
+    for kind in rows.KINDS:
+        x = rows.of_kind(kind, noise, workload.axis)
         timings[kind], result = measure(functools.partial(ours, x))
         if not error_between(as_arrays(result), as_arrays(by_sort(x))) <= workload.tolerance:
             errors.append(f"{workload.label}: differs from XLA sort on {kind} rows")
@@ -63,10 +47,3 @@ def _run_kinds(workload: Selection, options: Options) -> list[str]:
         report.print_cells(f"- slowest: {slowest}")
         report.print_kernels(timings[slowest])
     return errors
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _rows(kind: int, noise: Array, axis: int) -> Array:
-    """`kind` is traced, so that a shape costs one compilation."""
-    position = lax.broadcasted_iota(jnp.float32, noise.shape, axis)
-    return lax.switch(kind, list(_KINDS.values()), noise, position)

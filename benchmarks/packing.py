@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import random
 from typing import Any, Literal
 
 import jax
@@ -20,7 +19,7 @@ from benchmarks.case import (
     Workload,
     describe_array,
     jax_peer,
-    log_uniform,
+    joined,
     random_array,
 )
 from benchmarks.machine import floor_us
@@ -44,7 +43,7 @@ class RebuildPadding(Workload):
     @property
     def label(self) -> str:
         mode = f"speculative, {_DRAFT_TOKENS} tokens" if self.speculative else "plain"
-        return _joined(mode, describe_array((self.slots, self.width), self.dtype), self.variant)
+        return joined(mode, describe_array((self.slots, self.width), self.dtype), self.variant)
 
     @property
     def size(self) -> int:
@@ -118,7 +117,7 @@ class Packing(Workload):
 
     @property
     def label(self) -> str:
-        return _joined(
+        return joined(
             f"{self.function}, {describe_array(self.shape, self.dtype)}",
             "mask" * self.mask,
             "gradient" * self.gradient,
@@ -173,23 +172,6 @@ class Packing(Workload):
         if function == "unpack":
             return {"XLA gather": functools.partial(plain.unpack, seq=self.shape[1])}
         return {"XLA gather": plain.last_tokens} if function else {}
-
-
-def draw(rng: random.Random, most_elements: float) -> Workload:
-    """A shape that nobody tuned for. The largest array holds up to about `most_elements`."""
-    width = log_uniform(rng, 1, min(8192, most_elements / 100))
-    width = rng.choice([width, width + -width % 8, width + -width % 64])
-    dtype = rng.choice([jnp.bfloat16, jnp.bfloat16, jnp.float16, jnp.float32])
-    places, gradient = max(most_elements / width, 8), rng.random() < 0.3
-    function = rng.choice(["pack", "pack", "unpack", "unpack", "last_tokens", "rebuild_padding"])
-    if function == "rebuild_padding":
-        slots = log_uniform(rng, 1, min(100_000, max(places / 32, 1)))
-        return RebuildPadding(slots, width, rng.random() < 0.5, dtype, "gradient" * gradient)
-    batch = log_uniform(rng, 1, min(100_000, places / 4))
-    seq = log_uniform(rng, 4, min(32768, places / batch))
-    tokens = max(round(batch * seq * rng.uniform(0.1, 0.9)), 1)
-    mask = function != "last_tokens" and rng.random() < 0.5
-    return Packing(function, (batch, seq, width), tokens, dtype, mask, gradient)
 
 
 def _random_lengths(batch: int, seq: int, tokens: int) -> np.ndarray:
@@ -248,7 +230,3 @@ def _normalised(rows: Array) -> Array:
 
 def _mapped(function: Function) -> Function:
     return lambda *inputs, **options: jax.vmap(functools.partial(function, **options))(*inputs)
-
-
-def _joined(*parts: str) -> str:
-    return ", ".join(filter(None, parts))

@@ -10,13 +10,15 @@ from jax.typing import DTypeLike
 
 import jax_prune
 from benchmarks.agreement import product_tolerance
-from benchmarks.case import Case, Workload, describe_array, jax_peer, random_array
+from benchmarks.case import Case, Workload, describe_array, jax_peer, random_array, random_padding
 from benchmarks.machine import floor_us
 from examples.vit import fused_attention
 
 
-def attention_weights(query: Array, key: Array) -> Array:
+def attention_weights(query: Array, key: Array, key_mask: Array | None = None) -> Array:
     logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    if key_mask is not None:
+        logits = jnp.where(key_mask[:, None, None], logits, -jnp.inf)
     return jax.nn.softmax(logits * query.shape[-1] ** -0.5)
 
 
@@ -25,25 +27,31 @@ def stored_attention(query: Array, key: Array, value: Array, _sizes: None = None
     return jnp.einsum("bhqk,bkhd->bqhd", attention_weights(query, key).astype(value.dtype), value)
 
 
-def scores_in_jax(query: Array, key: Array) -> Array:
-    return attention_weights(query, key).sum((1, 2))
+def scores_in_jax(query: Array, key: Array, key_mask: Array | None = None) -> Array:
+    return attention_weights(query, key, key_mask).sum((1, 2))
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoresFromQK(Workload):
-    """`shape` is (batch, seq, heads, dim). `attends` adds attention's output on all sides."""
+    """`shape` is (batch, seq, heads, dim). `attends` adds attention's output on all sides.
+
+    `padded` gives the scores alone a key mask.
+    """
 
     shape: tuple[int, int, int, int]
     dtype: DTypeLike = jnp.bfloat16
     attends: bool = False
+    padded: bool = False
 
     @property
     def label(self) -> str:
         what = "attention and scores" if self.attends else "scores"
-        return f"{what} of {describe_array(self.shape, self.dtype)}"
+        return f"{what} of {describe_array(self.shape, self.dtype)}" + ", padded" * self.padded
 
     def build(self) -> Case:
         inputs = [random_array(self.shape, self.dtype, seed) for seed in range(2 + self.attends)]
+        if self.padded:
+            inputs.append(random_padding(self.shape[:2]))
         peers = [jax_peer("XLA scores", scores_in_jax, *inputs)]
         if self.attends:
             peers = [
@@ -60,7 +68,11 @@ class ScoresFromQK(Workload):
         return Case(inputs, self.ours, peers, floor, tolerance)
 
     def ours(self, *arrays: Array, implementation: Any) -> Any:
-        scores = jax_prune.token_scores_from_qk(*arrays[:2], implementation=implementation)
+        options = {
+            "key_mask": arrays[-1] if self.padded else None,
+            "implementation": implementation,
+        }
+        scores = jax_prune.token_scores_from_qk(*arrays[:2], **options)
         return (fused_attention(*arrays), scores) if self.attends else scores
 
 

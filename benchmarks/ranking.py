@@ -1,7 +1,6 @@
 """Workloads for rank_attention."""
 
 import dataclasses
-import random
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from benchmarks.case import (
     Workload,
     describe_array,
     jax_peer,
-    log_uniform,
     random_array,
     with_backward,
 )
@@ -54,17 +52,34 @@ class RankAttention(Workload):
         return Case(inputs, ours, peers, floor, product_tolerance(self.dtype))
 
 
-def draw(rng: random.Random, most_elements: float) -> RankAttention:
-    """A shape that nobody tuned for. The peer's temporaries hold up to `most_elements`."""
+@dataclasses.dataclass(frozen=True)
+class RankOffsets(Workload):
+    """The table for shuffled items."""
 
-    def width() -> int:
-        size = log_uniform(rng, 8, min(768, most_elements**0.5))
-        return rng.choice([size, size + -size % 8, size + -size % 32])
+    items: int
+    ranks: int
 
-    features, out, ranks = width(), width(), log_uniform(rng, 2, 16)
-    items = log_uniform(rng, 64, max(64, 2 * most_elements / ranks / max(features, out)))
-    dtype = rng.choice([jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16])
-    return RankAttention(items, features, out, ranks, dtype, backward=rng.random() < 0.5)
+    @property
+    def label(self) -> str:
+        return f"rank_offsets, {self.items} items, {self.ranks} ranks"
+
+    def build(self) -> Case:
+        table = np.random.default_rng(0).permutation(_random_pages(self.items, self.ranks))
+        inputs = [
+            jnp.asarray(table[:, 2]),
+            jnp.asarray(table[:, 0]),
+        ]  # a page's first item names it
+        peers = [jax_peer("jnp.unique and scatter", self.in_jax, *inputs)]
+        return Case(inputs, self.ours, peers, floor_us(table.nbytes + 8 * self.items))
+
+    def ours(self, page_ids: Array, ranks: Array, **_: Any) -> Array:
+        return jax_prune.rank_offsets(page_ids, ranks, max_rank=self.ranks)
+
+    def in_jax(self, page_ids: Array, ranks: Array) -> Array:
+        pages = jnp.unique(page_ids, return_inverse=True, size=self.items)[1]
+        pairs = jnp.stack([ranks, jnp.arange(self.items)], 1)
+        by_page = jnp.full((self.items, self.ranks, 2), -1).at[pages, ranks - 1].set(pairs)
+        return jnp.column_stack([ranks, by_page[pages].reshape(self.items, -1)])
 
 
 def _random_pages(items: int, ranks: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Workloads for kthvalue, top_k, top_k_mask and median."""
+"""Workloads for kthvalue, top_k, top_k_mask, median and quantile."""
 
 import abc
 import dataclasses
@@ -14,32 +14,40 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jax_prune
-from benchmarks import machine
+from benchmarks import machine, rows
 from benchmarks import selection_peers as plain
 from benchmarks.case import (
     Case,
+    Function,
     Peer,
     Shape,
     Workload,
     describe_array,
     jax_peer,
+    joined,
     numpy_peer,
     random_array,
+    random_padding,
+    rewrapped,
     torch_peer,
 )
 
 _LONGEST_GPU_TOP_K = 2048  # beyond, lax.top_k is no faster than the sort that is a peer already
-_LONGEST_JNP_MEDIAN = 2**24  # beyond, jnp.median rounds the rank and picks a neighbour
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection(Workload):
-    """A selection along one axis. Without `k`, the rank is that of the lower median."""
+    """A selection along one axis. Without `k`, the rank is that of the lower median.
+
+    `kind` names the data. With `padded`, a mask hides the end of each row.
+    """
 
     shape: Shape
     k: int | None = None
     dtype: DTypeLike = jnp.float32
     axis: int = 1
+    kind: str = dataclasses.field(default="random", kw_only=True)
+    padded: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def length(self) -> int:
@@ -51,8 +59,12 @@ class Selection(Workload):
 
     @property
     def label(self) -> str:
-        along = "" if self.axis == len(self.shape) - 1 else f", axis {self.axis}"
-        return f"{self.task} of {describe_array(self.shape, self.dtype)}{along}"
+        return joined(
+            f"{self.task} of {describe_array(self.shape, self.dtype)}",
+            f"axis {self.axis}" * (self.axis != len(self.shape) - 1),
+            self.kind * (self.kind != "random"),
+            "padded" * self.padded,
+        )
 
     @property
     def tolerance(self) -> float:
@@ -63,7 +75,7 @@ class Selection(Workload):
     def task(self) -> str: ...
 
     @abc.abstractmethod
-    def ours(self, x: Array, implementation: Any) -> Any: ...
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any: ...
 
     @abc.abstractmethod
     def by_sort(self, x: Array) -> Any:
@@ -76,11 +88,28 @@ class Selection(Workload):
     def digest(self, results: list[Array], x: Array) -> list[Array]: ...
 
     def build(self) -> Case:
-        x = random_array(self.shape, self.dtype)
+        x = rows.of_kind(self.kind, random_array(self.shape, self.dtype), self.axis)
         arrays = [x, *jax.tree.leaves(jax.eval_shape(self.by_sort, x))]
         floor_us = machine.floor_us(sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays))
         peers = [jax_peer("XLA sort", self.by_sort, x, same_ties=True), *self.other_peers(x)]
-        return Case([x], self.ours, peers, floor_us, self.tolerance, self.digest)
+        if not self.padded:
+            return Case([x], self.ours, peers, floor_us, self.tolerance, self.digest)
+
+        def digest(results: list[Array], x: Array, _where: Array) -> list[Array]:
+            return self.digest(results, x)
+
+        where = random_padding(self.shape, self.axis, self.rank)
+        peers = self.padded_peers(peers, x, where)
+        return Case([x, where], self.ours, peers, floor_us, self.tolerance, digest)
+
+    def padded_peers(self, peers: list[Peer], x: Array, where: Array) -> list[Peer]:
+        """They fill the padding with what loses."""
+        loser = -np.inf if getattr(self, "largest", True) else np.inf
+
+        def filling(function: Function) -> Function:
+            return lambda x, where: function(jnp.where(where, x, loser))
+
+        return [rewrapped(peer, filling, where) for peer in peers if peer.library == "jax"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,10 +122,9 @@ class KthValue(Selection):
             return "kthvalue, median"
         return f"kthvalue, {'largest' if self.largest else 'smallest'} no. {self.k}"
 
-    def ours(self, x: Array, implementation: Any) -> Any:
-        return jax_prune.kthvalue(
-            x, self.rank, self.axis, largest=self.largest, implementation=implementation
-        )
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
+        options |= {"largest": self.largest, "where": where}
+        return jax_prune.kthvalue(x, self.rank, self.axis, **options)
 
     def by_sort(self, x: Array) -> plain.Pair:
         return plain.last_of(plain.top_by_sort(x, self.rank, self.axis, self.largest), self.axis)
@@ -134,8 +162,8 @@ class TopK(Selection):
     def task(self) -> str:
         return f"top_k {self.rank}"
 
-    def ours(self, x: Array, implementation: Any) -> Any:
-        return jax_prune.top_k(x, self.rank, self.axis, implementation=implementation)
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
+        return jax_prune.top_k(x, self.rank, self.axis, where=where, **options)
 
     def by_sort(self, x: Array) -> plain.Pair:
         return plain.top_by_sort(x, self.rank, self.axis, largest=True)
@@ -159,8 +187,8 @@ class TopKMask(Selection):
     def task(self) -> str:
         return f"top_k_mask {self.rank}"
 
-    def ours(self, x: Array, implementation: Any) -> Any:
-        return jax_prune.top_k_mask(x, self.rank, self.axis, implementation=implementation)
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
+        return jax_prune.top_k_mask(x, self.rank, self.axis, where=where, **options)
 
     def by_sort(self, x: Array) -> Array:
         return plain.mask_by_threshold(x, self.rank, self.axis)
@@ -177,27 +205,51 @@ class TopKMask(Selection):
         return [kept.sum(self.axis), least_kept, greatest_dropped]
 
 
-class Median(Selection):
+@dataclasses.dataclass(frozen=True)
+class Quantile(Selection):
+    q: float = 0.5
+
+    @property
+    def task(self) -> str:
+        return f"quantile {self.q}"
+
+    @property
+    def tolerance(self) -> float:
+        """The value between two neighbours may be rounded in another way."""
+        floating = jnp.issubdtype(self.dtype, jnp.floating)
+        return 4 * float(jnp.finfo(self.dtype if floating else jnp.float32).eps)
+
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
+        return jax_prune.quantile(x, self.q, self.axis, where=where, **options)
+
+    def by_sort(self, x: Array) -> Array:
+        return plain.quantile_by_sort(x, self.q, self.axis)
+
+    def other_peers(self, x: Array) -> Iterator[Peer]:
+        yield self.in_jnp(partial(jnp.quantile, q=self.q, axis=self.axis), x)
+
+    def padded_peers(self, peers: list[Peer], x: Array, where: Array) -> list[Peer]:
+        def ignoring(x: Array, where: Array) -> Array:
+            return jnp.nanquantile(jnp.where(where, x, np.nan), self.q, self.axis)
+
+        return [self.in_jnp(ignoring, x, where)]
+
+    def in_jnp(self, function: Function, *inputs: Array) -> Peer:
+        """It rounds the rank, and so may take a neighbour."""
+        return dataclasses.replace(jax_peer("jnp.quantile", function, *inputs), same_result=False)
+
+    def digest(self, results: list[Array], x: Array) -> list[Array]:
+        return results
+
+
+class Median(Quantile):
     @property
     def task(self) -> str:
         return "median"
 
-    @property
-    def tolerance(self) -> float:
-        """The mean of the two middle values may be rounded in another way."""
-        floating = jnp.issubdtype(self.dtype, jnp.floating)
-        return 2 * float(jnp.finfo(self.dtype if floating else jnp.float32).eps)
-
-    def ours(self, x: Array, implementation: Any) -> Any:
-        return jax_prune.median(x, self.axis, implementation=implementation)
-
-    def by_sort(self, x: Array) -> Array:
-        return plain.median_by_sort(x, self.axis)
+    def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
+        return jax_prune.median(x, self.axis, where=where, **options)
 
     def other_peers(self, x: Array) -> Iterator[Peer]:
-        if self.length <= _LONGEST_JNP_MEDIAN:
-            yield jax_peer("jnp.median", partial(jnp.median, axis=self.axis), x)
+        yield from super().other_peers(x)
         yield numpy_peer("np.median", partial(np.median, axis=self.axis), x)
-
-    def digest(self, results: list[Array], x: Array) -> list[Array]:
-        return results

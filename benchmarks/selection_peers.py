@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 
 import jax
@@ -48,15 +49,15 @@ def last_of_unsorted(values: Array, indices: Array, axis: int, largest: bool) ->
     return last_of(pair, axis)
 
 
-def median_by_sort(x: Array, axis: int) -> Array:
-    length = x.shape[axis]
+def quantile_by_sort(x: Array, q: float, axis: int) -> Array:
+    rank = q * (x.shape[axis] - 1)
     ordered = jnp.sort(x, axis, stable=False)
     low, high, last = (
         lax.index_in_dim(ordered, place, axis, keepdims=False).astype(jnp.float32)
-        for place in ((length - 1) // 2, length // 2, -1)
+        for place in (math.floor(rank), math.ceil(rank), -1)
     )
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    return jnp.where(jnp.isnan(last), jnp.nan, (low + high) / 2).astype(dtype)
+    return jnp.where(jnp.isnan(last), jnp.nan, low + rank % 1 * (high - low)).astype(dtype)
 
 
 def mask_by_threshold(x: Array, k: int, axis: int) -> Array:
