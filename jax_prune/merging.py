@@ -1,7 +1,6 @@
 """Merges similar tokens by bipartite soft matching (Bolya et al., "Token Merging", 2023)."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
 from jax_prune._ops.match_tokens import assign_tokens_op, match_tokens_op
-from jax_prune._pruning import take_tokens
+from jax_prune._ops.mean_tokens import mean_tokens_op
 from jax_prune._token_trees import read_tokens
 from jax_prune.selection import top_k
 
@@ -93,21 +92,22 @@ def _merge_tokens(
     x, metric, sizes, mask = sharding.alike((x, metric, sizes, mask), range(axis))
     plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, implementation)
 
-    def split(x: Array) -> tuple[Array, Array]:
-        """The rows that stay and those that move. Padding is in neither."""
-        # XLA fuses its own gathers into the sums, which it cannot do with our row copy.
-        how = implementation or "xla"
-        kept, moved = (take_tokens(x, plan[n], axis, how) for n in ("kept", "moved"))
-        return kept, moved
-
     sizes = sizes.astype(sum_dtype(metric.dtype))
-    sizes = jnp.broadcast_to(jnp.where(sizes < 0, np.nan, sizes), metric.shape[:-1])
-    kept_sizes, moved_sizes = split(sizes)
-    places = args.with_ndim(jnp.arange(k, dtype=np.int32)[:, None], axis + 2)
-    joins = places == plan["moved_to"][..., None, :]
-    weights = jnp.where(joins, moved_sizes[..., None, :], 0)
-    tokens = jax.tree.map(lambda leaf: _means(*split(leaf), kept_sizes, weights, joins), x)
-    return Merged(tokens, kept_sizes + weights.sum(-1), plan["kept"] < length, plan["assignment"])
+    sizes = jnp.broadcast_to(jnp.where(sizes < 0, np.nan, sizes), (*sizes.shape[:-1], length))
+
+    def merge(leaf: Array) -> Arrays:
+        operands = {"x": leaf, "sizes": sizes.astype(sum_dtype(leaf.dtype))}
+        return mean_tokens_op(operands | plan, batch_ndim=axis, implementation=implementation)
+
+    leaves, tree = jax.tree.flatten(x)
+    merged = [merge(leaf) for leaf in leaves]
+    totals = [m["totals"] for m in merged if m["totals"].dtype == sizes.dtype]
+    return Merged(
+        tree.unflatten(m["means"] for m in merged),
+        totals[0] if totals else merge(sizes)["totals"],
+        plan["kept"] < length,
+        plan["assignment"],
+    )
 
 
 def _plan(
@@ -125,31 +125,6 @@ def _plan(
         may_move &= sources != sources[..., :1]
     best = top_k(matches["similarity"], length - k, where=may_move, implementation=implementation)
     operands = {"chosen": best.indices, "sources": sources, "targets": matches["targets"]}
-    return assign_tokens_op(operands | {"mask": valid}, batch_ndim=axis)
-
-
-def _means(kept: Array, moved: Array, kept_sizes: Array, weights: Array, joins: Array) -> Array:
-    """`joins` and `weights` are `[..., kept, moved]`.
-
-    A matrix product adds in a fixed order, which a scatter on a GPU does not.
-    """
-    shape, dtype, wide = kept.shape, kept.dtype, sum_dtype(kept.dtype)
-    batch = joins.shape[:-2]
-    width = math.prod(shape[len(batch) + 1 :])
-    kept, moved = (x.reshape(*x.shape[: len(batch) + 1], width) for x in (kept, moved))
-    kept_sizes, weights = kept_sizes.astype(wide)[..., None], weights.astype(wide)
-
-    # Zero times inf would spoil all means, so such a token spoils only its own, through its weight.
-    is_finite = jnp.isfinite(moved)
-    spoils = joins & ~is_finite.all(-1)[..., None, :]
-    # TF32 holds every 16-bit float.
-    precision = lax.Precision.HIGH if dtype.itemsize == 2 else lax.Precision.HIGHEST
-    added = jnp.matmul(
-        jnp.where(spoils, np.nan, weights),
-        jnp.where(is_finite, moved, 0).astype(wide),
-        precision=precision,
+    return assign_tokens_op(
+        operands | {"mask": valid}, batch_ndim=axis, implementation=implementation
     )
-    is_mean = joins.any(-1, keepdims=True)
-    total = jnp.where(is_mean, kept_sizes + weights.sum(-1, keepdims=True), 1)
-    means = (kept_sizes * kept.astype(wide) + added) / total
-    return jnp.where(is_mean, means.astype(dtype), kept).reshape(shape)

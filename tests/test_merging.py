@@ -7,7 +7,7 @@ import jax_prune as jp
 from tests import references
 from tests.support import FLOATS, assert_close, assert_same_bits, implementations, normal, wide
 
-every = implementations("take_rows")
+every = implementations("mean_tokens")
 
 
 def check(x, metric, k, sizes=None, mask=None, keep_first=True, **options):
@@ -94,12 +94,48 @@ def test_pytrees_and_no_gradient_for_the_metric(rng, implementation):
     assert not jax.grad(lambda metric: merge(x, metric).sum())(metric).any()
 
 
-@every
-def test_repeats_bit_for_bit(rng, implementation):
+def test_repeats_bit_for_bit(rng):
     x, metric = normal(rng, (8, 301, 64)), np.sign(normal(rng, (8, 301, 1)))  # many join the same
-    first, second = (jp.merge_tokens(x, metric, 151, implementation=implementation) for _ in "ab")
-    assert first.sizes.max() > 50
-    assert_same_bits(first.tokens, second.tokens)
+    sizes = rng.uniform(1, 2, (8, 301)).astype(np.float32)
+
+    @jax.jit
+    def run(x, sizes):
+        merged, backward = jax.vjp(
+            lambda x, s: jp.merge_tokens(x, metric, 151, sizes=s)[:2], x, sizes
+        )
+        return *merged, *backward(merged)
+
+    assert run(x, sizes)[1].max() > 50
+    for first, second in zip(run(x, sizes), run(x, sizes), strict=True):
+        assert_same_bits(first, second)
+
+
+@every
+@pytest.mark.parametrize(
+    ("length", "width", "dtype"),
+    [
+        (1301, 264, np.float32),
+        (130, 1032, jnp.bfloat16),
+        (130, 259, np.float16),
+        (70, 514, FLOATS[-1]),
+    ],
+)
+def test_many_join_the_same_token(rng, length, width, dtype, implementation):
+    metric = np.eye(3, dtype=np.float32)[rng.integers(3, size=(2, length))]
+    x, sizes = np.abs(normal(rng, (2, length, width), dtype)), rng.integers(1, 4, length)
+    found = check(x, metric, length // 2 + 3, sizes, implementation=implementation)
+    assert found.sizes.max() > length / 4
+
+
+@every
+def test_a_lone_token_of_size_zero_passes(implementation):
+    def merge(x):
+        metric, sizes = np.ones((3, 1)), jnp.array([0, 1, 3])
+        return jp.merge_tokens(x, metric, 2, sizes=sizes, implementation=implementation).tokens
+
+    x = jnp.array([5.0, 1.0, 2.0])
+    assert merge(x).tolist() == [5, 1.75]
+    assert jax.jacrev(merge)(x).tolist() == [[1, 0, 0], [0, 0.25, 0.75]]
 
 
 @every

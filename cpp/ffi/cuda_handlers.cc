@@ -2,6 +2,7 @@
 
 #include "cuda/attention/sparse_attention.h"
 #include "cuda/rank/rank_attention.h"
+#include "cuda/rows/merge_tokens.h"
 #include "cuda/rows/rows.h"
 #include "cuda/scores/qk_scores.h"
 #include "cuda/scores/token_scores.h"
@@ -22,6 +23,14 @@ cuda::RowCopy read_row_copy(const Call& call) {
   copy.rows = call.tensor("rows", Element::of(copy.x), {kAny, copy.x.size[1]});
   copy.fill = call.optional("fill", Element::of(copy.x), {});
   return copy;
+}
+
+cuda::Merges read_merges(const Call& call, int64_t length) {
+  cuda::Merges merges{call.examples(), call.tensor("kept", Element::int32(), {kAny})};
+  require(merges.kept.size[0] <= length, "more tokens are kept than there are");
+  merges.moved = call.tensor("moved", Element::int32(), {length - merges.kept.size[0]});
+  merges.moved_to = call.tensor("moved_to", Element::int32(), {merges.moved.size[0]});
+  return merges;
 }
 
 cuda::Packing read_packing(const Call& call, const Tensor& padded) {
@@ -79,6 +88,25 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
   p.indices = call.tensor("indices", Element::int32(), {k});
   p.in_use = call.tensor("in_use", Element::boolean(), {k});
   cuda::prune_tokens(copy, p, stream);
+}
+
+void assign_tokens(const Call& call, cudaStream_t stream) {
+  const Tensor assignment = call.tensor("assignment", Element::int32(), {kAny});
+  const cuda::Merges merges = read_merges(call, assignment.size[0]);
+  cuda::Matches p{call.tensor("chosen", Element::int32(), {merges.moved.size[0]})};
+  p.sources = call.tensor("sources", Element::int32(), {kAny});
+  p.targets = call.tensor("targets", Element::int32(), {p.sources.size[0]});
+  p.mask = call.tensor("mask", Element::boolean(), {assignment.size[0]});
+  cuda::assign_tokens(p, merges, assignment, stream);
+}
+
+void mean_tokens(const Call& call, cudaStream_t stream) {
+  cuda::Means p{call.tensor("x", Element::any(), {kAny, kAny})};
+  const cuda::Merges merges = read_merges(call, p.x.size[0]);
+  p.sizes = call.tensor("sizes", Element::sum_of(p.x), {p.x.size[0]});
+  p.means = call.tensor("means", Element::of(p.x), {merges.kept.size[0], p.x.size[1]});
+  p.totals = call.tensor("totals", Element::of(p.sizes), {merges.kept.size[0]});
+  cuda::mean_tokens(merges, p, stream);
 }
 
 void pack(const Call& call, cudaStream_t stream) {

@@ -25,6 +25,8 @@ nb::dict handlers() {
   all["top_k"] = capsule<top_k>();
   all["take_rows"] = capsule<take_rows>();
   all["prune_tokens"] = capsule<prune_tokens>();
+  all["assign_tokens"] = capsule<assign_tokens>();
+  all["mean_tokens"] = capsule<mean_tokens>();
   all["pack"] = capsule<pack>();
   all["unpack"] = capsule<unpack>();
   all["rebuild_padding"] = capsule<rebuild_padding>();

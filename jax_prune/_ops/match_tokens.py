@@ -6,6 +6,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_prune._core.batch import Arrays, Shapes
 from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import gather, sum_dtype
 from jax_prune._ops.take_rows import invert_indices
 
@@ -44,11 +45,11 @@ def _match(*, metric: Array, mask: Array | None = None) -> Arrays:
     products = jnp.matmul(
         metric[::2], metric[1::2].T, precision=precision, preferred_element_type=wide
     )
-    similarity = products / norm[::2, None] / norm[None, 1::2]
+    similarity = products / norm[None, 1::2]
     similarity = jnp.where(targets[None] < length, similarity, -np.inf)
     best = similarity.argmax(1) if length > 1 else jnp.zeros_like(sources)
     return {
-        "similarity": similarity.max(1, initial=-np.inf),
+        "similarity": similarity.max(1, initial=-np.inf) / norm[::2],
         "sources": sources,
         "targets": _look_up(targets, best, length),
     }
@@ -83,4 +84,4 @@ match_tokens_op = define("match_tokens", shapes=_match_shapes, portable=_match)
 
 # `chosen` lists matches, best first. As many are merged as leave `length - len(chosen)` tokens.
 # `kept` and `moved` are positions in the input, and the other results places in the output.
-assign_tokens_op = define("assign_tokens", shapes=_assign_shapes, portable=_assign)
+assign_tokens_op = define("assign_tokens", shapes=_assign_shapes, portable=_assign, kernel=Kernel())

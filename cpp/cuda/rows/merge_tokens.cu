@@ -1,0 +1,203 @@
+#include "cuda/common/launch.cuh"
+#include "cuda/common/numbers.cuh"
+#include "cuda/common/scan.cuh"
+#include "cuda/rows/merge_tokens.h"
+
+namespace jax_prune::cuda {
+namespace {
+
+constexpr int kAssignThreads = 512, kMeanThreads = 128;
+
+// A block takes an example. Until the places are known, `assignment` says which tokens stay.
+__global__ void __launch_bounds__(kAssignThreads)
+    assign(const __grid_constant__ Matches matches, const __grid_constant__ Merges merges,
+           const __grid_constant__ Tensor assignment) {
+  const auto own = [](const Tensor& tensor) { return tensor.example<uint32_t>(blockIdx.x); };
+  uint32_t *places = own(assignment), *kept = own(merges.kept);
+  uint32_t *moved = own(merges.moved), *moved_to = own(merges.moved_to);
+  const uint32_t length = assignment.size[0], k = merges.kept.size[0];
+
+  const bool* mask = matches.mask.example<bool>(blockIdx.x);
+  uint32_t valid = 0;
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x; i < length; i += kAssignThreads) valid += places[i] = mask[i];
+  valid = scan_block<kAssignThreads>(valid).total;
+
+  for (uint32_t m = threadIdx.x; m < length - k; m += kAssignThreads) {
+    const uint32_t match = own(matches.chosen)[m];
+    const bool is_needed = k + m < valid && match < matches.sources.size[0];
+    const uint32_t source = is_needed ? own(matches.sources)[match] : length;
+    moved_to[m] = is_needed ? own(matches.targets)[match] : length;
+    moved[m] = source;
+    if (source < length) places[source] = false;
+  }
+  __syncthreads();
+
+  const uint32_t share = ceil_div(length, kAssignThreads);
+  const uint32_t begin = threadIdx.x * share, end = min(begin + share, length);
+  uint32_t staying = 0;
+#pragma unroll 4
+  for (uint32_t i = begin; i < end; ++i) staying += places[i];
+  auto [place, used] = scan_block<kAssignThreads>(staying);
+  for (uint32_t i = begin; i < end; ++i) {
+    const bool stays = places[i] && place < k;
+    places[i] = stays ? place : k;
+    if (stays) kept[place++] = i;
+  }
+  for (uint32_t i = used + threadIdx.x; i < k; i += kAssignThreads) kept[i] = length;
+  __syncthreads();
+
+  // No token is both a source and a target.
+  for (uint32_t m = threadIdx.x; m < length - k; m += kAssignThreads) {
+    const uint32_t source = moved[m], target = moved_to[m];
+    const uint32_t joined = target < length ? places[target] : k;
+    moved_to[m] = joined;
+    if (source < length) places[source] = joined;
+  }
+}
+
+// The tokens that move to one place, in the order of their matches. A whole warp asks for them.
+class Arrivals {
+ public:
+  static constexpr uint32_t kNone = ~0u;
+
+  __device__ Arrivals(const Merges& merges, uint32_t example, uint32_t place)
+      : moved_(merges.moved.example<uint32_t>(example)),
+        moved_to_(merges.moved_to.example<uint32_t>(example)),
+        place_(place) {
+    const uint32_t count = merges.moved.size[0];
+#pragma unroll 8
+    for (uint32_t m = lane(); m < count; m += kWarpSize) {
+      if (moved_to_[m] == place) begin_ = min(begin_, m), end_ = m + 1;
+    }
+    begin_ = __reduce_min_sync(kAllLanes, begin_);
+    end_ = __reduce_max_sync(kAllLanes, end_);
+  }
+
+  __device__ bool any() const { return lanes_ || begin_ < end_; }
+
+  __device__ uint32_t next() {
+    for (; !lanes_ && begin_ < end_; begin_ += kWarpSize) {
+      const uint32_t m = begin_ + lane();
+      const bool arrives = m < end_ && moved_to_[m] == place_;
+      if (arrives) own_ = moved_[m];
+      lanes_ = __ballot_sync(kAllLanes, arrives);
+    }
+    const uint32_t token = __shfl_sync(kAllLanes, own_, __ffs(lanes_) - 1);
+    const uint32_t found = lanes_ ? token : kNone;
+    lanes_ &= lanes_ - 1;
+    return found;
+  }
+
+ private:
+  const uint32_t *moved_, *moved_to_;
+  uint32_t place_, begin_ = kNone, end_ = 0, lanes_ = 0, own_ = kNone;
+};
+
+// A lane's share of a band of one token's row: kVectors of N elements, and the token's size.
+template <class T, int N>
+struct Band {
+  static constexpr int kVectors = N == 1 ? 8 : 4, kColumns = kVectors * kWarpSize * N;
+  using Bits = std::conditional_t<N == 1, T, uint4>;
+
+  Bits vectors[kVectors] = {};
+  Sum<T> size = 0;
+
+  __device__ Vector<Sum<T>, N> widened(int v) const {
+    return bit_cast<Vector<T, N>>(vectors[v]).template as<Sum<T>>();
+  }
+};
+
+// A warp takes a band of one place, and adds its tokens in a fixed order.
+template <class T, int N>
+__global__ void __launch_bounds__(kMeanThreads)
+    mean(const __grid_constant__ Merges merges, const __grid_constant__ Means p, Divisor bands,
+         Divisor blocks_per_example) {
+  using Own = Band<T, N>;
+  using Bits = typename Own::Bits;
+  const uint32_t example = blockIdx.x / blocks_per_example, length = p.x.size[0];
+  const uint32_t task =
+      blockIdx.x % blocks_per_example * (kMeanThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  const uint32_t place = task / bands;
+  if (place >= merges.kept.size[0]) return;
+  const int64_t width = p.x.size[1], column = int64_t{task % bands} * Own::kColumns + lane() * N;
+  const int columns_left = min(width - column, int64_t{Own::kColumns});
+  const T* x = p.x.example<T>(example) + column;
+  const Sum<T>* sizes = p.sizes.example<Sum<T>>(example);
+  const auto load = [&](uint32_t token) {
+    Own band;
+    if (token >= length) return band;
+    const auto* row = reinterpret_cast<const Bits*>(x + token * width);
+#pragma unroll
+    for (int v = 0; v < Own::kVectors; ++v) {
+      if (v * kWarpSize * N < columns_left) band.vectors[v] = row[v * kWarpSize];
+    }
+    band.size = sizes[token];
+    return band;
+  };
+
+  Own result = load(merges.kept.example<uint32_t>(example)[place]);
+  Arrivals arrivals(merges, example, place);
+  if (arrivals.any()) {  // a token that stays alone keeps its bits
+    Vector<Sum<T>, N> sums[Own::kVectors] = {};
+    Sum<T> total = 0;
+    const auto add = [&](const Own& band) {
+      total += band.size;
+#pragma unroll
+      for (int v = 0; v < Own::kVectors; ++v) {
+        const auto terms = band.widened(v);
+#pragma unroll
+        for (int i = 0; i < N; ++i) sums[v][i] += band.size * terms[i];
+      }
+    };
+    for (Own first = result;; first = load(arrivals.next())) {
+      const Own second = load(arrivals.next());
+      add(first);
+      add(second);
+      if (!arrivals.any()) break;
+    }
+    const Sum<T> share = 1 / total;
+#pragma unroll
+    for (int v = 0; v < Own::kVectors; ++v) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[v][i] *= share;
+      result.vectors[v] = bit_cast<Bits>(sums[v].template as<T>());
+    }
+    result.size = total;
+  }
+
+  auto* row = reinterpret_cast<Bits*>(p.means.example<T>(example) + place * width + column);
+#pragma unroll
+  for (int v = 0; v < Own::kVectors; ++v) {
+    if (v * kWarpSize * N < columns_left) row[v * kWarpSize] = result.vectors[v];
+  }
+  if (column == 0) p.totals.example<Sum<T>>(example)[place] = result.size;
+}
+
+template <class T, int N>
+void launch_mean(const Merges& merges, const Means& p, cudaStream_t stream) {
+  const int64_t bands = std::max<int64_t>(ceil_div(p.x.size[1], Band<T, N>::kColumns), 1);
+  const int64_t tasks = merges.kept.size[0] * bands;
+  require(tasks <= INT32_MAX, "an example has too many tokens");
+  const int64_t blocks = ceil_div(tasks, kMeanThreads / kWarpSize);
+  launch(mean<T, N>, {merges.examples * blocks, kMeanThreads}, stream, merges, p, Divisor(bands),
+         Divisor(blocks));
+}
+
+}  // namespace
+
+void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment,
+                   cudaStream_t stream) {
+  launch(assign, {merges.examples, kAssignThreads}, stream, matches, merges, assignment);
+}
+
+void mean_tokens(const Merges& merges, const Means& p, cudaStream_t stream) {
+  const uint64_t offsets = p.x.size[1] * p.x.itemsize | reinterpret_cast<uintptr_t>(p.x.data) |
+                           reinterpret_cast<uintptr_t>(p.means.data);
+  visit_float(p.x.dtype, [&]<class T>(T) {
+    if (offsets % kVectorBytes) return launch_mean<T, 1>(merges, p, stream);
+    launch_mean<T, kVectorBytes / sizeof(T)>(merges, p, stream);
+  });
+}
+
+}  // namespace jax_prune::cuda
