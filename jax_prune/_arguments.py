@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax_prune._core.batch import Shape
 
 INT32_MAX = 2**31 - 1
-_FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+_ARRAYS, _NUMBERS, _INTEGERS = (Array, np.ndarray), (int, float), (int, np.integer)
 
 # What `read` returns: NumPy for input from the host, whose values can be checked at no cost.
 Input = Any
@@ -19,8 +20,10 @@ Input = Any
 
 def read(name: str, value: Any) -> Input:
     """A JAX array as it is, and anything else as a NumPy array with all its precision."""
-    if isinstance(value, Array | np.ndarray):
+    if isinstance(value, _ARRAYS):
         array = value
+    elif isinstance(value, _NUMBERS):
+        array = np.asarray(value)
     elif any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
         array = jnp.asarray(value)
     else:
@@ -39,7 +42,7 @@ def read(name: str, value: Any) -> Input:
 
 
 def check_axis_size(name: str, size: Any) -> None:
-    if not jax.export.is_symbolic_dim(size) and size > INT32_MAX:
+    if isinstance(size, _INTEGERS) and size > INT32_MAX:
         raise ValueError(f"an axis of {name} may hold at most 2**31 - 1 elements, got {size}")
 
 
@@ -72,7 +75,7 @@ def floats(name: str, value: Any) -> Input:
     converted = array(name, value)
     if isinstance(value, list | tuple) and converted.dtype.kind in "iu":
         converted = array(name, converted.astype(float))  # [1, 2] is how one writes [1.0, 2.0]
-    if converted.dtype not in _FLOATS:
+    if converted.dtype not in FLOATS:
         raise TypeError(
             f"{name} must be float16, bfloat16, float32 or float64, got {converted.dtype}"
         )
@@ -82,7 +85,7 @@ def floats(name: str, value: Any) -> Input:
 def ordered(name: str, value: Any) -> Input:
     """An array that can be selected from."""
     value = array(name, value)
-    if value.dtype not in _FLOATS and not _is_integer(value):
+    if value.dtype not in FLOATS and not _is_integer(value):
         raise TypeError(
             f"{name} must hold 16- to 64-bit floats or 8- to 64-bit integers, got {value.dtype}"
         )
@@ -106,10 +109,10 @@ def labels(name: str, value: Any) -> Input:
 def integers(name: str, value: Any) -> Input:
     """Lengths, offsets and tables. Pass them through `to_int32` under the trace."""
     value = read(name, value)
-    if on_host(value) and _is_integer(value):
-        check_range(name, value, -INT32_MAX - 1, INT32_MAX)
-        return value.astype(np.int32, copy=False)
-    return labels(name, value)
+    if not _is_integer(value):
+        return labels(name, value)
+    check_range(name, value, -INT32_MAX - 1, INT32_MAX)
+    return value.astype(np.int32, copy=False) if on_host(value) else value
 
 
 def to_int32(value: Array) -> Array:
@@ -150,7 +153,7 @@ def static_int(name: str, value: Any, low: int, high: Any = INT32_MAX) -> Any:
     """A size that is known when tracing. It may be symbolic."""
     if jax.export.is_symbolic_dim(value):
         return value
-    if is_traced(value):
+    if not isinstance(value, int) and is_traced(value):
         raise TypeError(f"{name} sets a shape, so it must be a Python int; got a traced value")
     try:
         value = operator.index(value)
@@ -171,7 +174,9 @@ def axis(name: str, value: Any, ndim: int) -> int:
 def check_range(name: str, value: Input, low: int, high: Any, reason: str = "") -> None:
     """Checks values on the host. Those on a device give the invalid marker later."""
     if on_host(value) and value.size and not jax.export.is_symbolic_dim(high):
-        for extreme in (int(value.min()), int(value.max())):
+        # A reduction takes NumPy as long to start as Python takes for a short list.
+        few = value.ravel().tolist() if value.size <= 32 else (value.min(), value.max())
+        for extreme in (int(min(few)), int(max(few))):
             if not low <= extreme <= high:
                 raise ValueError(f"{name} must lie in {low}..{high}{reason}; got {extreme}")
 
@@ -224,6 +229,8 @@ def check_broadcasts(name: str, value: Input | None, shape: Shape, what: str) ->
 
 
 def broadcast_shapes(**shapes: Shape) -> Shape:
+    if len(distinct := set(shapes.values()) - {()}) <= 1:
+        return next(iter(distinct), ())
     try:
         return jnp.broadcast_shapes(*shapes.values())
     except (TypeError, ValueError):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -21,6 +22,9 @@ def is_padding(keeps: args.Input, ndim: int) -> bool:
 
 def promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> tuple[Array, ...]:
     """Flax's default: `dtype`, or else the arrays' common one, with float32 for integers."""
+    wanted = getattr(arrays[0], "dtype", None) if dtype is None else np.dtype(dtype)
+    if all(isinstance(x, Array) and x.dtype == wanted for x in arrays) and wanted in args.FLOATS:
+        return arrays  # an eager call would spend longer on finding that out than on attention
     if dtype is None:
         common = jnp.result_type(*arrays)
         dtype = common if jnp.issubdtype(common, jnp.inexact) else jnp.float32

@@ -61,6 +61,11 @@ def of_window(global_tokens: Array, length: int, left: int, right: int) -> Pairs
     return Pairs(rows, columns, jnp.zeros(length, bool))
 
 
+def of_trimmed(indptr: Array, indices: Array, invalid_rows: Array, capacity: int) -> Pairs:
+    """From the arrays of a pattern, whose entries from `capacity` on are all padding."""
+    return Pairs(*of_csr(indptr, indices[..., :capacity])[:2], invalid_rows)
+
+
 def of_union(*csr: tuple[Array, Array, Array]) -> Pairs:
     """From the pointers, columns and invalid rows of patterns with as many leading axes."""
     ndim = max(indptr.ndim for indptr, _, _ in csr)

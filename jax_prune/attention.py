@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _attention_inputs as inputs
+from jax_prune import _eager as eager
 from jax_prune._core.batch import Shape
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attention_weights_op
 from jax_prune.patterns import SparsePattern, operands_of
 
 
+@eager.jit
 def sparse_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -58,6 +60,7 @@ def sparse_attention(
     return attend(arrays, pattern, masks, *options)
 
 
+@eager.jit
 def sparse_attention_weights(
     query: ArrayLike,
     key: ArrayLike,

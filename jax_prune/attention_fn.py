@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune import _flax_arguments as from_flax
 from jax_prune.attention import sparse_attention
 from jax_prune.patterns import SparsePattern
@@ -66,18 +67,31 @@ def make_attention_fn(pattern: SparsePattern) -> Callable[..., Array]:
         )
 
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
-        return sparse_attention(
-            query,
-            key,
-            value,
-            pattern,
-            is_causal=is_causal,
-            query_offset=0 if is_causal else None,  # NNX aligns the first query with the first key
-            precision=from_flax.precision(precision),
-            **_mask_options(mask, query.ndim),
-        )
+        return _attend(query, key, value, pattern, mask, is_causal, from_flax.precision(precision))
 
     return attention_fn
+
+
+@eager.jit
+def _attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    pattern: SparsePattern,
+    mask: ArrayLike | None,
+    is_causal: bool,
+    precision: Any,
+) -> Array:
+    return sparse_attention(
+        query,
+        key,
+        value,
+        pattern,
+        is_causal=is_causal,
+        query_offset=0 if is_causal else None,  # NNX aligns the first query with the first key
+        precision=precision,
+        **_mask_options(mask, query.ndim),
+    )
 
 
 def _refuse(advice: str, **options: Any) -> None:

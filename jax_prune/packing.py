@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.pack import pack_op, unpack_op
@@ -26,6 +27,7 @@ class Packed(NamedTuple):
     offsets: Array
 
 
+@eager.jit
 def pack(
     x: ArrayLike,
     valid: ArrayLike,
@@ -68,6 +70,7 @@ def pack(
     return _pack(x, valid, args.fill_value(fill_value, x), size, implementation)
 
 
+@eager.jit
 def unpack(
     tokens: ArrayLike,
     valid: ArrayLike,
@@ -111,6 +114,7 @@ def unpack(
     return _unpack(tokens, valid, args.fill_value(fill_value, tokens), max_length, implementation)
 
 
+@eager.jit
 def last_tokens(
     tokens: ArrayLike, lengths: ArrayLike, *, implementation: Implementation = None
 ) -> Array:

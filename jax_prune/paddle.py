@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune import attention, patterns, ranking, rebuilding, selection, tokens
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
@@ -43,6 +44,7 @@ class Ranked(NamedTuple):
     ins_rank: Array
 
 
+@eager.jit
 def fused_token_prune(
     attn: ArrayLike,
     x: ArrayLike,
@@ -98,6 +100,7 @@ def _prune(
     return Slimmed(kept.tokens, kept.indices.astype(args.index_dtype()))
 
 
+@eager.jit
 def kthvalue(
     x: ArrayLike,
     k: int,
@@ -113,6 +116,7 @@ def kthvalue(
     return selection.Selected(values, indices.astype(args.index_dtype()))
 
 
+@eager.jit
 def rank_attention(
     x: ArrayLike,
     rank_offset: ArrayLike,
@@ -169,6 +173,7 @@ def _take_rows(x: Array, indices: Array, implementation: Implementation) -> Arra
     return results["rows"]
 
 
+@eager.jit
 def rebuild_padding(
     tmp_out: ArrayLike,
     cum_offsets: ArrayLike,
@@ -283,6 +288,22 @@ def sparse_attention(
         entry of a repeated pair gets its probability.
       implementation: "native", "xla", or None for the faster.
     """
+    # Other forms than a pattern must stay concrete, to be validated.
+    run = _check_and_attend_at_once if isinstance(sparse_mask, SparsePattern) else _check_and_attend
+    masks = sparse_mask, key_padding_mask, attn_mask
+    return run(query, key, value, *masks, bool(return_softmax), implementation)
+
+
+def _check_and_attend(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    sparse_mask: Any,
+    key_padding_mask: ArrayLike | None,
+    attn_mask: ArrayLike | None,
+    return_softmax: bool,
+    implementation: Implementation,
+) -> Array | Attended:
     arrays: dict[str, args.Input] = {"query": query, "key": key, "value": value}
     arrays = {name: args.floats(name, x) for name, x in arrays.items()}
     for name, x in arrays.items():
@@ -313,8 +334,11 @@ def sparse_attention(
             f"sparse_mask must hold batch * heads = {batch * heads} matrices, "
             f"got {pattern.leading_shape[0]}"
         )
-    options = (is_flat, bool(return_softmax), implementation)
+    options = is_flat, return_softmax, implementation
     return _attend(arrays, pattern, origins, key_mask, mask, *options)
+
+
+_check_and_attend_at_once = eager.jit(_check_and_attend)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune import _pairs
 from jax_prune._core import sharding
 from jax_prune._ops.plan_pattern import plan_pattern_op
@@ -136,7 +137,7 @@ class SparsePattern:
             )
         shape = matrix.shape[-2], matrix.shape[-1]
         indptr = getattr(matrix, "indptr", None)
-        queries, keys, where = at_once_if_concrete(_stored, indptr, matrix.indices, matrix.shape)
+        queries, keys, where = at_once_if_concrete(_stored, indptr, matrix.indices, *matrix.shape)
         return cls.from_edges(queries, keys, shape, where=where)
 
     @classmethod
@@ -188,8 +189,7 @@ class SparsePattern:
         shape = tuple(count // max(known, 1) if size == -1 else size for size in leading_axes)
         if math.prod(shape) != count:
             raise ValueError(f"cannot reshape leading axes {self.leading_shape} to {leading_axes}")
-        ndim = len(self.leading_shape)
-        return jax.tree.map(lambda leaf: sharding.reshape(leaf, shape + leaf.shape[ndim:]), self)
+        return _reshaped(self, *shape)
 
     def __repr__(self) -> str:
         if not isinstance(self.indptr, Array | np.ndarray):  # JAX puts anything into a pytree
@@ -202,7 +202,14 @@ class SparsePattern:
         return f"SparsePattern(shape={shape}, pairs={pairs}, density={density:.3g})"
 
 
-def _stored(indptr: Array | None, indices: Array, shape: tuple[int, ...]) -> list[Array]:
+@eager.jit
+def _reshaped(pattern: SparsePattern, *shape: int) -> SparsePattern:
+    ndim = len(pattern.leading_shape)
+    return jax.tree.map(lambda leaf: sharding.reshape(leaf, shape + leaf.shape[ndim:]), pattern)
+
+
+@eager.jit
+def _stored(indptr: Array | None, indices: Array, *shape: int) -> list[Array]:
     """The rows and columns of a BCSR, or without `indptr` a BCOO, and which are no padding."""
     if indptr is None:
         ends = jnp.unstack(sharding.whole(indices, -1), axis=-1)
@@ -365,9 +372,9 @@ def _plan_trimmed(
         return _plan(list_pairs, arrays, sizes, keys)[0]
 
     def plan() -> SparsePattern:
-        indptr, indices, invalid_rows = _csr_compiled(arrays, list_pairs, sizes, keys)
-        indices = indices[..., : int(np.asarray(indptr)[..., -1].max(initial=0))]
-        return _plan_compiled(((indptr, indices, invalid_rows),), _pairs.of_union, (), keys)[0]
+        csr = _csr_compiled(arrays, list_pairs, sizes, keys)
+        capacity = int(np.asarray(csr[0])[..., -1].max(initial=0))
+        return _plan_compiled(csr, _pairs.of_trimmed, (capacity,), keys)[0]
 
     return sharding.outside_traces(plan)
 

@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _attention_inputs as inputs
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.qk_scores import token_scores_from_qk_op
 
 
+@eager.jit
 def token_scores_from_qk(
     query: ArrayLike,
     key: ArrayLike,

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
@@ -64,26 +65,12 @@ def quantile(
         "x, with the reduced axes joined,", length := math.prod(x.shape[a] for a in axes)
     )
 
-    q = args.read("q", q)
-    if jnp.issubdtype(q.dtype, jnp.complexfloating):
-        raise TypeError(f"q must be real, got {q.dtype}")
-    if args.on_host(q):
-        if not np.all((q >= 0) & (q <= 1)):
-            raise ValueError(f"q must lie in [0, 1], got {q}")
-        q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
-    locate: Locate
-    q_form: Any
-    if args.on_host(q) and where is None and not jax.export.is_symbolic_dim(length):
-        # Known ranks spare the device two launches.
-        locate = _already_located
-        q_form = position(q, np.int32(length), sum_dtype(_result_dtype(x.dtype)))
-    elif args.on_host(q) and q.dtype == np.float64:
-        locate, q_form = _locate_bits, np.ascontiguousarray(q[..., None]).view(np.uint32)
-    else:
-        locate, q_form = _locate_number, q
-    return _quantile(x, q_form, where, locate, q.ndim, axes, method, bool(keepdims), implementation)
+    count = length if where is None and not jax.export.is_symbolic_dim(length) else None
+    locate, q_form, q_ndim = _read_q(q, count, x.dtype)
+    return _quantile(x, q_form, where, locate, q_ndim, axes, method, bool(keepdims), implementation)
 
 
+@eager.jit
 def median(
     x: ArrayLike,
     axis: int | Sequence[int] | None = None,
@@ -102,6 +89,36 @@ def median(
         keepdims=keepdims,
         implementation=implementation,
     )
+
+
+def _read_q(q: Any, count: int | None, dtype: np.dtype) -> tuple[Locate, Any, int]:
+    """How to locate `q` in rows of `count` elements, if that is known; its form; and its ndim."""
+    # Python's numbers are remembered here, because `eager.jit` would compile for each of them.
+    if type(q) is float:
+        return _remembered_q(q, count, dtype)
+    if isinstance(q, list | tuple) and set(map(type, q)) == {float}:
+        return _remembered_q(tuple(q), count, dtype)
+    return _convert_q(q, count, dtype)
+
+
+def _convert_q(q: Any, count: int | None, dtype: np.dtype) -> tuple[Locate, Any, int]:
+    q = args.read("q", q)
+    if jnp.issubdtype(q.dtype, jnp.complexfloating):
+        raise TypeError(f"q must be real, got {q.dtype}")
+    if not args.on_host(q):
+        return _locate_number, q, q.ndim
+    if not np.all((q >= 0) & (q <= 1)):
+        raise ValueError(f"q must lie in [0, 1], got {q}")
+    q = q.astype(np.float32 if q.dtype == np.float32 else np.float64)
+    if count is not None:  # known ranks spare the device two launches
+        place = position(q, np.int32(count), sum_dtype(_result_dtype(dtype)))
+        return _already_located, place, q.ndim
+    if q.dtype == np.float64:
+        return _locate_bits, np.ascontiguousarray(q[..., None]).view(np.uint32), q.ndim
+    return _locate_number, q, q.ndim
+
+
+_remembered_q = functools.lru_cache(_convert_q)
 
 
 def _result_dtype(dtype: np.dtype) -> np.dtype:

@@ -8,11 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.rank_attention import bad_pairs, rank_attention_op
 from jax_prune._ops.rank_offsets import rank_offsets_op
 
 
+@eager.jit
 def rank_attention(
     x: ArrayLike,
     rank_offset: ArrayLike,
@@ -77,6 +79,7 @@ def _rank_attention(
     )["out"]
 
 
+@eager.jit
 def rank_offsets(page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int) -> Array:
     """The table for `rank_attention`, in which the items of a page see each other and themselves.
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.rebuild_padding import rebuild_padding_op, rows_per_slot
 from jax_prune._ops.take_rows import through_key_data
@@ -22,6 +23,7 @@ class Rebuilt(NamedTuple):
     count: Array  # type: ignore[assignment]  # hides tuple.count
 
 
+@eager.jit
 def rebuild_padding(
     tokens: ArrayLike,
     lengths: ArrayLike,

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import invert_indices_op, through_key_data
@@ -17,6 +18,7 @@ from jax_prune._pruning import take_tokens
 from jax_prune._token_trees import read_tokens
 
 
+@eager.jit
 def restore_tokens(
     tokens: Any,
     indices: ArrayLike,

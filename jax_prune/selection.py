@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation, Operation
 from jax_prune._ops.elements import order_keys
@@ -28,6 +29,7 @@ class Selected(NamedTuple):
     indices: Array
 
 
+@eager.jit
 def kthvalue(
     x: ArrayLike,
     k: ArrayLike,
@@ -61,6 +63,7 @@ def kthvalue(
     return _kthvalue(x, *_split_rank(k), where, axis, bool(largest), bool(keepdims), implementation)
 
 
+@eager.jit
 def top_k(
     x: ArrayLike,
     k: int,
@@ -94,6 +97,7 @@ def top_k(
     return _top_k(x, where, k, axis, bool(largest), order == "index", implementation)
 
 
+@eager.jit
 def top_k_mask(
     x: ArrayLike,
     k: ArrayLike,

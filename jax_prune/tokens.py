@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.take_rows import through_key_data
 from jax_prune._ops.token_scores import column_sums, sums_by_head
@@ -24,6 +25,7 @@ class Pruned(NamedTuple):
     mask: Array
 
 
+@eager.jit
 def token_scores(
     weights: ArrayLike,
     *,
@@ -72,6 +74,7 @@ def _token_scores(
     return column_sums(given, weights.ndim - 3, implementation)
 
 
+@eager.jit
 def prune_tokens(
     x: Any,
     scores: ArrayLike,
