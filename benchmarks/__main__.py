@@ -8,7 +8,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from benchmarks import distributions, machine, report, runner, sweep
+from benchmarks import distributions, machine, overheads, report, runner, sweep
 from benchmarks.case import Workload
 from benchmarks.workloads import EXTRAS, OPERATORS, WORKLOADS, Scale
 
@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for suite, workloads in chosen.items():
         if workloads and suite == "distributions":
             errors += distributions.run(workloads, options)
+        elif workloads and suite == "overheads":
+            overheads.run(workloads, options)
         elif workloads:
             rows = measured[suite] = _run_suite(suite, workloads, options)
             errors += [f"{row.workload.label}: {error}" for row in rows for error in row.errors]

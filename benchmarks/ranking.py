@@ -93,8 +93,8 @@ def _random_pages(items: int, ranks: int) -> np.ndarray:
     return np.column_stack([own + 1, pairs[page].reshape(items, -1)])
 
 
-def _ours(x: Array, kernel: Array, table: Array, implementation: Any) -> Array:
-    return jax_prune.rank_attention(x, table, kernel, implementation=implementation)
+def _ours(x: Array, kernel: Array, table: Array, **options: Any) -> Array:
+    return jax_prune.rank_attention(x, table, kernel, **options)
 
 
 def _every_own_rank(x: Array, kernel: Array, table: Array) -> Array:

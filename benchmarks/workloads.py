@@ -6,17 +6,18 @@ from typing import Literal
 from jax.numpy import bfloat16, float16, float32, int32
 
 from benchmarks import patterns
-from benchmarks.attention import BuildPattern, SparseAttention
+from benchmarks.attention import AttentionWeights, BuildPattern, SparseAttention
 from benchmarks.case import Workload
+from benchmarks.interfaces import Mapped, ThroughPaddle
 from benchmarks.layers import PruningLayer, RankLayer, SparseLayer
 from benchmarks.merging import MergeTokens
 from benchmarks.packing import Packing, RebuildPadding
 from benchmarks.patterns import BIGBIRD, FIXED, GRAPH, STRIDED, WINDOW, band, uniform
 from benchmarks.qk_scores import CacheScores, ScoresFromQK
-from benchmarks.ranking import RankAttention
+from benchmarks.ranking import RankAttention, RankOffsets
 from benchmarks.restoring import RestoreTokens
-from benchmarks.selection import KthValue, Median, TopK, TopKMask
-from benchmarks.tokens import PruneTokens
+from benchmarks.selection import KthValue, Median, Quantile, TopK, TopKMask
+from benchmarks.tokens import PruneByScores, PruneTokens, TokenScores
 from benchmarks.vit import PrunedViT
 from examples.vit import TINY
 
@@ -29,6 +30,19 @@ _SENTENCES = (64, 512, 768), 18_419
 _PROMPTS = (32, 2048, 4096), 30_519
 _QUERIES = (100_000, 16, 128), 800_000
 _IDS = (100_000, 128), 6_400_000
+
+_TINY_CALLS = [
+    *(kind((4, 30), 3) for kind in (KthValue, TopK, TopKMask, Median)),
+    Quantile((4, 30), q=0.3),
+    TokenScores((2, 2, 8, 8), float32),
+    ScoresFromQK((2, 8, 2, 8), float32),
+    *(kind((2, 12, 8), 8, float32) for kind in (PruneByScores, RestoreTokens, MergeTokens)),
+    *(kind(band(1, 1), (1, 8, 1, 8), float32) for kind in (SparseAttention, AttentionWeights)),
+    *(Packing(function, (4, 8, 8), 20, float32) for function in ("pack", "unpack", "last_tokens")),
+    RebuildPadding(2, 8, dtype=float32),
+    RankAttention(12, 8, 8, 3),
+    RankOffsets(12, 3),
+]
 
 _GPU: dict[str, Sequence[Workload]] = {
     "kthvalue": [
@@ -194,6 +208,24 @@ _GPU: dict[str, Sequence[Workload]] = {
         PruningLayer((8, 2048, 768), 12, 1024, backward=True),
         RankLayer((65536, 128), 128, 3, dtype=float32, backward=True),
     ],
+    "interfaces": [
+        Mapped(KthValue((7, 300), 20, axis=-1)),
+        Mapped(TopK((190, 50257), 40, bfloat16, axis=-1)),
+        Mapped(Median((3000, 777), axis=-1)),
+        Mapped(TokenScores((40, 6, 333, 333))),
+        Mapped(ScoresFromQK((40, 333, 6, 64)), (0, 1)),
+        Mapped(PruneByScores((40, 333, 384), 200), (0, 1)),
+        Mapped(RestoreTokens((40, 333, 384), 200), (0, 1)),
+        Mapped(MergeTokens((40, 333, 384), 200), (0, 1, 2)),
+        Mapped(SparseAttention(band(50, 50), (6, 1500, 8, 64), backward=True), (0, 1, 2)),
+        Mapped(RankAttention(700, 96, 48, 4), (0, 2), copies=30),
+        ThroughPaddle(KthValue((7, 300), 20)),
+        ThroughPaddle(KthValue((3000, 777))),
+        ThroughPaddle(SparseAttention(band(50, 50), (6, 1500, 8, 64))),
+        ThroughPaddle(SparseAttention(uniform(0.1), (2, 200, 4, 32), float32)),
+        ThroughPaddle(RankAttention(20_000, 96, 48, 4)),
+    ],
+    "overheads": _TINY_CALLS,
     "distributions": [
         KthValue((131072, 128)),
         KthValue((4096, 4096)),
@@ -255,6 +287,7 @@ _CPU: dict[str, Sequence[Workload]] = {
         RankAttention(2048, 128, 64, 3),
         RankAttention(2048, 128, 64, 3, backward=True),
     ],
+    "overheads": _TINY_CALLS,
     "distributions": [
         KthValue((8192, 128)),
         KthValue((256, 4096)),
@@ -290,9 +323,25 @@ _SMOKE: dict[str, Sequence[Workload]] = {
     "pack": [Packing("pack", (5, 9, 3), 20, gradient=True)],
     "rank_attention": [RankAttention(50, 8, 4, 3, backward=True)],
     "layers": [PruningLayer((2, 38, 32), 2, 12, dtype=float32, backward=True)],
+    "interfaces": [
+        Mapped(RankAttention(50, 8, 4, 3), (0, 2), copies=2),
+        ThroughPaddle(KthValue((5, 301), 7)),
+        ThroughPaddle(SparseAttention(uniform(0.1), (2, 40, 2, 16), float32)),
+        ThroughPaddle(RankAttention(50, 8, 4, 3)),
+    ],
+    "overheads": _TINY_CALLS[:1],
     "distributions": [TopK((5, 301), 7)],
 }
 
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
-EXTRAS = ["distributions", "other_patterns", "long_windows", "other_packing", "layers", "vit"]
+EXTRAS = [
+    "distributions",
+    "other_patterns",
+    "long_windows",
+    "other_packing",
+    "layers",
+    "interfaces",
+    "overheads",
+    "vit",
+]
 OPERATORS = [name for name in _GPU if name not in EXTRAS]
