@@ -104,7 +104,7 @@ struct Band {
   Sum<T> size = 0;
 
   __device__ Vector<Sum<T>, N> widened(int v) const {
-    return bit_cast<Vector<T, N>>(vectors[v]).template as<Sum<T>>();
+    return convert<Sum<T>>(bit_cast<Vector<T, N>>(vectors[v]));
   }
 };
 
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kMeanThreads)
     for (int v = 0; v < Own::kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[v][i] *= share;
-      result.vectors[v] = bit_cast<Bits>(sums[v].template as<T>());
+      result.vectors[v] = bit_cast<Bits>(convert<T>(sums[v]));
     }
     result.size = total;
   }
