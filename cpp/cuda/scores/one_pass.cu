@@ -59,6 +59,20 @@ struct Weights {
   }
 };
 
+// Adds the values of two lanes. The lower lane gets the first half of the sums, the upper the rest.
+template <int N>
+__device__ Vector<float, N / 2> fold(const Vector<float, N>& values, int distance) {
+  const bool is_upper = lane() & distance;
+  Vector<float, N / 2> sums;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const float first = values[i], second = values[N / 2 + i];
+    sums[i] = (is_upper ? second : first) +
+              __shfl_xor_sync(kAllLanes, is_upper ? first : second, distance);
+  }
+  return sums;
+}
+
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kMaxTeams* kTileThreads)
     score_few_keys(const __grid_constant__ QkScores p, Divisor splits, float scale) {
@@ -179,14 +193,12 @@ __global__ void __launch_bounds__(kMaxTeams* kTileThreads)
         [&](int i, float x) { scores[i / 4 * 2 + i % 2] += x * factors[half_of(i)]; });
   }
 
+  // Eight lanes hold parts of each score, and each of them ends up with the sums of one block.
+  const auto sums = fold(fold(fold(scores, 4), 8), 16);
+  const int block = (lane() & 4) + (lane() & 8) / 4 + lane() / 16;
+  float* of_block = shared.by_warp[threadIdx.x / kWarpSize] + 16 * block;
 #pragma unroll
-  for (int i = 0; i < kTeamKeys / 4; ++i) {
-    for (int distance = 4; distance < kWarpSize; distance *= 2) {
-      scores[i] += __shfl_xor_sync(kAllLanes, scores[i], distance);
-    }
-    if (lane() < 4)
-      shared.by_warp[threadIdx.x / kWarpSize][column_of(i / 2 * 4 + i % 2)] = scores[i];
-  }
+  for (int i = 0; i < 4; ++i) of_block[column_of(i / 2 * 4 + i % 2)] = sums[i];
   __syncthreads();
   const uint32_t key = threadIdx.x;
   if (key >= keys) return;
