@@ -59,6 +59,17 @@ struct Weights {
   }
 };
 
+// Merges the totals of two rows over the four lanes that share them. Even lanes get the first row's
+// and odd ones the second's, so that only two rounds of shuffles follow each other.
+__device__ Total<float> merge_rows(Total<float> first, Total<float> second) {
+  const bool is_odd = lane() % 2;
+  Total<float> total = is_odd ? second : first;
+  const Total<float> for_neighbour = is_odd ? first : second;
+  total.merge(for_neighbour.of_lane(lane() ^ 1));
+  total.merge(total.of_lane(lane() ^ 2));
+  return total;
+}
+
 // Adds the values of two lanes. The lower lane gets the first half of the sums, the upper the rest.
 template <int N>
 __device__ Vector<float, N / 2> fold(const Vector<float, N>& values, int distance) {
@@ -168,21 +179,20 @@ __global__ void __launch_bounds__(kMaxTeams* kTileThreads)
       x = power_of_two(fmaf(x, pending_scale, -totals[half_of(i)].reference));
       totals[half_of(i)].sum += x;
     });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Total<float> of_team = totals[half];
-      of_team.merge_lanes(4);
-      if (lane() % 4 == 0) shared.totals[turn][row_of_half(half)][team] = of_team;
-    }
+    const Total<float> of_team = merge_rows(totals[0], totals[1]);
+    if (lane() % 4 < 2) shared.totals[turn][row_of_half(lane() % 2)][team] = of_team;
     publish_queries(turn ^ 1);
 
+    static_assert(kMaxTeams == 4, "each lane of a row reads the totals of one team");
+    const auto read_total = [&](int half) {
+      return lane() % 4 < teams ? shared.totals[turn][row_of_half(half)][lane() % 4]
+                                : Total<float>::empty();
+    };
+    const Total<float> of_all_teams = merge_rows(read_total(0), read_total(1));
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      static_assert(kMaxTeams == 4, "each lane of a row reads the total of one team");
-      auto row = lane() % 4 < teams ? shared.totals[turn][row_of_half(half)][lane() % 4]
-                                    : Total<float>::empty();
-      row.merge_lanes(4);
+      const Total<float> row = of_all_teams.of_lane(half);
       const float share = __fdividef(power_of_two(totals[half].reference - row.reference), row.sum);
       factors[half] = votes[half] && row.sum != 0 ? share : 0;
     }

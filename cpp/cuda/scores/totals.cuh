@@ -35,6 +35,11 @@ struct alignas(2 * sizeof(S)) Total {
     sum += other.sum * power_of_two(other.reference - reference);
   }
 
+  // That of one of the four lanes that share a row.
+  __device__ Total of_lane(int number) const {
+    return {__shfl_sync(kAllLanes, reference, number, 4), __shfl_sync(kAllLanes, sum, number, 4)};
+  }
+
   // Over each group of so many lanes.
   __device__ void merge_lanes(int lanes) {
     S greatest = reference;
