@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
     wait_for(logits.products);
     auto weights = softmax.weigh(logits, cells);
     start_adding_rows<T>(softmax.totals, weights, walk.ones());  // NaN stays there
-    start_adding_product(softmax.out, weights, stage.second);
+    start_adding_product<Walk<T, kWidth>::kLeavesSecondUnrounded>(softmax.out, weights,
+                                                                  stage.second);
     wait_for(softmax.totals);
     wait_for(softmax.out);
   });

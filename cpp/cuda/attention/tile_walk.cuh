@@ -89,6 +89,10 @@ class TileWalk {
   static_assert(kShape.stages == 1 || kSharedBytes <= 99 * 1024, "some cards have no more");
   static_assert(sizeof(Shared) <= kSharedBytesBesideTiles);
 
+  // With one own tile, a stage's second is only read into registers. Rounding floats there spares
+  // them a trip through shared memory, and takes Hopper one instruction each.
+  static constexpr bool kLeavesSecondUnrounded = kShape.own_tiles == 1 && wgmma::kAvailable;
+
   // Keys and values, or queries and the output's gradient.
   struct Stage {
     Tile first, second;
@@ -156,7 +160,7 @@ class TileWalk {
       skip_masked(turn ^ 1);
       wait_for_copies();
       stage.first.round_for_tensor_cores();
-      stage.second.round_for_tensor_cores();
+      if constexpr (!kLeavesSecondUnrounded) stage.second.round_for_tensor_cores();
       publish_tiles();
       use(stage, Cells{shared().cells[turn][threadIdx.x]}, [&] {
         if constexpr (kShape.stages > 1) fetch(turn ^ 1);

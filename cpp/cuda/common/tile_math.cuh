@@ -139,8 +139,9 @@ __device__ void start_product(TileSums<kTileRows>& sums, SharedTile<T, kWidth> a
   }
 }
 
-// Starts sums += a * b. Floats come out with their columns in an order that `put` undoes.
-template <class T, int kWidth>
+// Starts sums += a * b. Floats come out with their columns in an order that `put` undoes. With
+// `kRounds`, those of `b` need not have been rounded.
+template <bool kRounds = false, class T, int kWidth>
 __device__ void start_adding_product(TileSums<kWidth>& sums, TileFactor<T>& a,
                                      SharedTile<T, kWidth> b) {
   using Tile = SharedTile<T, kWidth>;
@@ -152,7 +153,11 @@ __device__ void start_adding_product(TileSums<kWidth>& sums, TileFactor<T>& a,
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         const auto load = [&](int odd) {
           const uint32_t chunk = b.at(lane() % 4 * 2 + odd, panel * Tile::kPitch + lane() / 4 * 16);
-          return Vector<uint32_t, 4>::load(shared_pointer<uint32_t>(chunk + row * Tile::kPitch));
+          auto words =
+              Vector<uint32_t, 4>::load(shared_pointer<uint32_t>(chunk + row * Tile::kPitch));
+#pragma unroll
+          for (uint32_t& word : words.items) word = kRounds ? to_tf32(bit_cast<float>(word)) : word;
+          return words;
         };
         const auto even = load(0), odd = load(1);
 #pragma unroll
