@@ -62,7 +62,9 @@ __device__ void store_entries(const Tile& tile, uint32_t mask, Entry<Key>* to) {
   const auto indices = tile.indices();
 #pragma unroll
   for (int i = 0; i < Tile::kSize; ++i) {
-    if (has_bit(mask, i)) *to++ = {indices[i], tile.keys[i]};
+    if (!has_bit(mask, i)) continue;
+    *to = {indices[i], tile.keys[i]};
+    ++to;  // after the store, which spares a copy of the address
   }
 }
 
