@@ -254,8 +254,7 @@ class RadixSearch {
     };
     if (searches) source.for_each_tile(team_, count);
 
-    seen = team_.reduce_in_warp(
-        seen, [](auto a, auto b) { return Vector<Key, 2>{a[0] | b[0], a[1] | b[1]}; });
+    seen = team_.or_in_warp(seen);
     if (searches && team_.speaks_for_warp()) add_seen(states_[team_.number], seen[0], seen[1]);
   }
 

@@ -49,6 +49,23 @@ struct Team {
     return value;
   }
 
+  // The same for a bitwise or, which a whole warp does with one instruction for each word.
+  template <class T>
+  __device__ T or_in_warp(T value) const {
+    using Words = Vector<uint32_t, sizeof(T) / 4>;
+    Words words = bit_cast<Words>(value);
+    if (count > 1) {
+      return bit_cast<T>(reduce_in_warp(words, [](Words a, Words b) {
+#pragma unroll
+        for (int i = 0; i < sizeof(T) / 4; ++i) a[i] |= b[i];
+        return a;
+      }));
+    }
+#pragma unroll
+    for (uint32_t& word : words.items) word = __reduce_or_sync(kAllLanes, word);
+    return bit_cast<T>(words);
+  }
+
   // Adds the members' values to the team's `sum`. All lanes of the warp must call it.
   __device__ void add_up(uint32_t value, uint32_t& sum) const {
     value = reduce_in_warp(value, [](uint32_t a, uint32_t b) { return a + b; });
