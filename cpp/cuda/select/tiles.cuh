@@ -209,7 +209,13 @@ struct Row {
     const Bits* start = data + (int64_t{offset} - head) * stride;
 
     tile.valid = is_inside ? ~0u >> (32 - N) : mask_inside(tile);
-    if (stride == 1 && (is_inside || may_overrun)) {
+    // Lanes choose together, or the loads of one path would wait for those of the other.
+    if (stride == 1 && __all_sync(__activemask(), is_inside)) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        elements.template load<kPerVector>(v * kPerVector, start + v * step);
+      }
+    } else if (stride == 1 && (is_inside || may_overrun)) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         constexpr uint32_t kOneVector = (1u << kPerVector) - 1;
