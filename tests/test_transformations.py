@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_prune as jp
-from jax_prune._core import sharding
+from jax_prune._core import partitioning
 from tests.subjects import (
     BOTH,
     ONLY_OTHER,
@@ -177,5 +177,5 @@ def test_kernels_take_spare_copies_of_what_is_shared(monkeypatch, name, axes):
     implementation = available(subject.kernels)[-1]
     run = lambda: jax.jit(with_gradient(subject.bound(implementation)))(*subject.arguments(axes))
     usual = run()
-    monkeypatch.setattr(sharding, "partitioned_devices", lambda _: 2)
+    monkeypatch.setattr(partitioning, "partitioned_devices", lambda _: 2)
     assert_matches(run(), usual)

@@ -1,19 +1,18 @@
-"""The custom call behind an operation: its layouts, its scratch space and its attributes."""
+"""What an operation's handlers take: their padding, their scratch space and their attributes."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from jax_prune._core import native, sharding
-from jax_prune._core.batch import Arrays, Call, Shape, Shapes, shared_axes, sum_to, with_sizes
+from jax_prune._core import native, partitioning
+from jax_prune._core.batch import Arrays, Call, Shape, Shapes, shared_axes, sum_to
+from jax_prune._core.custom_call import custom_call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +57,6 @@ class Kernel:
             return True
         return not self.loses_to_xla(platform, operands, call)
 
-    def _scratch_bytes(self, platform: str, batch: Shape, operands: Arrays, call: Call) -> int:
-        module, examples = native.library(platform).module, math.prod(batch)
-        if jax.export.is_symbolic_dim(examples):
-            examples = 2**20  # plan for many
-        arguments = call.examples(operands) | dict(call.options)
-        return self.scratch(module, examples, **arguments) if self.scratch else 0
-
     def run(
         self,
         name: str,
@@ -84,72 +76,68 @@ class Kernel:
         if devices > 1 and self.on_many_devices and (found := self.on_many_devices(operands, call)):
             return found
 
-        def shared(axes: Sequence[int], is_sum: bool = False) -> Shape:
-            return with_sizes(
-                batch, axes, lambda size: sharding.copies_for(size, devices, is_sum=is_sum)
-            )
-
-        def own_shape(name: str, x: Any) -> Shape:
-            shape = x.shape[call.batch_ndim :]
-            if name not in self.interleaved or platform not in self.row_multiples:
-                return shape
-            return (*shape[:-1], shape[-1] + -shape[-1] % self.row_multiples[platform])
-
-        operands = {n: _resized(x, own_shape(n, x)) for n, x in operands.items()}
-        summed = [set(shared_axes(results[n].shape, batch)) for n in self.sums if n in results]
-        buffers = {
-            n: jax.core.ShapedArray(
-                (shared(list(set.intersection(*summed)), True) if n in self.sums else batch)
-                + own_shape(n, x),
-                x.dtype,
-            )
-            for n, x in results.items()
+        operands = {
+            n: _resized(x, self._own_shape(n, x, platform, call)) for n, x in operands.items()
         }
+        buffers = self._result_buffers(results, platform, batch, devices, call)
         if size := self._scratch_bytes(platform, batch, operands, call):
-            buffers["scratch"] = jax.core.ShapedArray((*batch, size), np.uint8)
-        arguments = [
-            jnp.broadcast_to(x, shared(shared_axes(x.shape, batch)) + x.shape[call.batch_ndim :])
-            for x in operands.values()
-        ]
-        if self.attributes:
-            more = self.attributes(**call.examples(operands), **dict(call.options))
-            call = dataclasses.replace(call, options=(*call.options, *more.items()))
-        names = (*operands, *buffers)
-        if devices > 1 and arguments[0].shape[:-1][: len(batch)] != batch:
-            # The partitioner follows the first operand, if that has the whole batch and more axes.
-            names, arguments = ("guide", *names), [jnp.zeros((*batch, 1), np.uint8), *arguments]
-        shapes = [x.shape for x in arguments] + [y.shape for y in buffers.values()]
-        orders = [
-            _memory_order(shape, call, n in self.interleaved)
-            for n, shape in zip(names, shapes, strict=True)
-        ]
-        # On a CPU, XLA copies a buffer that has a layout of its own. So we move the axes ourselves,
-        # which cancels the caller's transpose, and keep the shape. No partitioner could split that.
-        moves_axes = platform == "cpu" and devices == 1
-        if moves_axes:
-            arguments = [
-                x.transpose(order).reshape(x.shape)
-                for x, order in zip(arguments, orders, strict=False)
-            ]
-        outputs = _custom_call_p.bind(
-            *arguments,
-            target=native.target_name(name),
-            names=names,
-            buffers=tuple(buffers.values()),
-            orders=tuple(orders),
-            states_layouts=not moves_axes,
+            buffers["scratch"] = jax.ShapeDtypeStruct((*batch, size), np.uint8)
+        outputs = custom_call(
+            name,
+            {n: _one_for_each_shard(x, batch, devices) for n, x in operands.items()},
+            buffers,
+            self._with_attributes(operands, call),
+            interleaved=self.interleaved,
             partitioned=batch if devices > 1 else (),
-            call=call,
+            # On a CPU, XLA copies a buffer that has a layout of its own. Moving the axes ourselves
+            # cancels the caller's transpose, but no partitioner could split the outcome.
+            moves_axes=platform == "cpu" and devices == 1,
         )
-        if moves_axes:
-            outputs = [
-                y.reshape([y.shape[axis] for axis in order]).transpose(np.argsort(order))
-                for y, order in zip(outputs, orders[len(arguments) :], strict=True)
-            ]
         return {
-            n: sum_to(_resized(y, x.shape[call.batch_ndim :]), x.shape)
-            for (n, x), y in zip(results.items(), outputs, strict=False)
+            n: sum_to(_resized(outputs[n], y.shape[call.batch_ndim :]), y.shape)
+            for n, y in results.items()
         }
+
+    def _own_shape(self, name: str, x: Any, platform: str, call: Call) -> Shape:
+        """A buffer's shape behind the batch axes, with its padding."""
+        shape = x.shape[call.batch_ndim :]
+        if name not in self.interleaved or platform not in self.row_multiples:
+            return shape
+        return (*shape[:-1], shape[-1] + -shape[-1] % self.row_multiples[platform])
+
+    def _result_buffers(
+        self, results: Shapes, platform: str, batch: Shape, devices: int, call: Call
+    ) -> Shapes:
+        """Each has the whole batch, less the axes over which the handler takes all of its sums."""
+        summed = [set(shared_axes(results[n].shape, batch)) for n in self.sums if n in results]
+        axes = set.intersection(*summed) if summed else ()
+        of_sums = partitioning.shared_batch(batch, axes, devices, is_sum=True)
+        return {
+            n: jax.ShapeDtypeStruct(
+                (of_sums if n in self.sums else batch) + self._own_shape(n, y, platform, call),
+                y.dtype,
+            )
+            for n, y in results.items()
+        }
+
+    def _scratch_bytes(self, platform: str, batch: Shape, operands: Arrays, call: Call) -> int:
+        module, examples = native.library(platform).module, math.prod(batch)
+        if jax.export.is_symbolic_dim(examples):
+            examples = 2**20  # plan for many
+        arguments = call.examples(operands) | dict(call.options)
+        return self.scratch(module, examples, **arguments) if self.scratch else 0
+
+    def _with_attributes(self, operands: Arrays, call: Call) -> Call:
+        if not self.attributes:
+            return call
+        more = self.attributes(**call.examples(operands), **dict(call.options))
+        return dataclasses.replace(call, options=(*call.options, *more.items()))
+
+
+def _one_for_each_shard(x: Array, batch: Shape, devices: int) -> Array:
+    """With copies along the batch axes whose examples share `x`."""
+    copies = partitioning.shared_batch(batch, shared_axes(x.shape, batch), devices, is_sum=False)
+    return jnp.broadcast_to(x, copies + x.shape[len(batch) :])
 
 
 def _resized(x: Array, trailing: Shape) -> Array:
@@ -161,50 +149,5 @@ def _resized(x: Array, trailing: Shape) -> Array:
     return jax.lax.pad(x, np.zeros((), x.dtype), changes)
 
 
-def _memory_order(shape: Shape, call: Call, is_interleaved: bool) -> tuple[int, ...]:
-    """A buffer's axes, from the slowest to the fastest."""
-    axes = list(range(len(shape)))
-    # XLA's compiler divides by zero on an empty buffer with a layout of its own.
-    if is_interleaved and call.inner_ndim and 0 not in shape:
-        axes.insert(call.batch_ndim - call.inner_ndim, axes.pop(call.batch_ndim))
-    return tuple(axes)
-
-
 def _is_symbolic(*arrays: Any) -> bool:
     return any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
-
-
-def _lower_custom_call(
-    ctx: Any,
-    *arguments: Any,
-    target: str,
-    names: tuple[str, ...],
-    buffers: tuple[Any, ...],
-    orders: tuple[tuple[int, ...], ...],
-    states_layouts: bool,
-    partitioned: Shape,
-    call: Call,
-) -> Any:
-    # Each buffer's attribute tells the handler its position and its number of inner axes.
-    attributes: dict[str, Any] = {"batch_ndim": np.int64(call.batch_ndim)}
-    for position, (name, order) in enumerate(zip(names, orders, strict=True)):
-        inner_ndim = 0 if list(order) == sorted(order) else call.inner_ndim
-        attributes[name] = np.array([position, inner_ndim], np.int64)
-    layouts = [(order if states_layouts else sorted(order))[::-1] for order in orders]
-    for name, value in call.options:
-        if not jax.export.is_symbolic_dim(value):  # handlers take sizes from their buffers
-            attributes[name] = value
-    lowering = jax.ffi.ffi_lowering(
-        target,
-        operand_layouts=layouts[: len(arguments)],
-        result_layouts=layouts[len(arguments) :],
-        extra_attributes=sharding.partitioning_attributes(partitioned, ctx.avals_in, buffers),
-    )
-    return lowering(ctx, *arguments, **attributes)
-
-
-# Bound only while lowering, so it needs no other rule.
-_custom_call_p = Primitive("jax_prune_custom_call")
-_custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(lambda *_, buffers, **__: buffers)
-mlir.register_lowering(_custom_call_p, _lower_custom_call)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-from jax_prune._core import native, sharding
+from jax_prune._core import native, partitioning, sharding
 from jax_prune._core.batch import Arrays, Call, Shape, Shapes, with_sizes
 from jax_prune._core.kernel import Kernel
 
@@ -123,7 +123,7 @@ class Operation:
                 results = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
             elif self._takes_kernel(platform, operands, call):
                 assert self.kernel
-                devices = sharding.partitioned_devices(ctx)
+                devices = partitioning.partitioned_devices(ctx)
                 results = self.kernel.run(self.name, platform, devices, operands, shapes, call)
             else:
                 results = self.portable(operands, call)
