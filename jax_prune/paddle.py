@@ -14,16 +14,15 @@ from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _eager as eager
-from jax_prune import attention, patterns, ranking, rebuilding, selection, tokens
+from jax_prune import ranking, rebuilding, selection, tokens
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
-from jax_prune._flat_csr import plan_flat_csr
 from jax_prune._ops.rank_attention import bad_pairs, read_table
 from jax_prune._ops.rebuild_by_offsets import rebuild_by_offsets_op
 from jax_prune._ops.rebuild_padding import rows_per_slot
-from jax_prune._ops.take_rows import add_rows_op, take_rows_op, through_key_data
+from jax_prune._ops.take_rows import take_rows_op, through_key_data
 from jax_prune._ops.token_scores import column_sums
-from jax_prune.patterns import SparsePattern
+from jax_prune._paddle_attention import attend
 
 __all__ = ["fused_token_prune", "kthvalue", "rank_attention", "rebuild_padding", "sparse_attention"]
 
@@ -163,8 +162,8 @@ def _rank_inputs(
     own, _, rows, counts = read_table(table)
     rows = jnp.where(bad_pairs(table, items), -1, jnp.where(counts, rows, items))
     gathered = _take_rows(x, rows.ravel(), implementation)
-    # In two steps, which an explicit mesh can follow.
-    return jax.lax.collapse(gathered.reshape(*rows.shape, features), 1), own.astype(x.dtype)
+    by_item = sharding.reshape(gathered, (rows.shape[0], rows.shape[1] * features))
+    return by_item, own.astype(x.dtype)
 
 
 def _take_rows(x: Array, indices: Array, implementation: Implementation) -> Array:
@@ -288,116 +287,6 @@ def sparse_attention(
         entry of a repeated pair gets its probability.
       implementation: "native", "xla", or None for the faster.
     """
-    # Other forms than a pattern must stay concrete, to be validated.
-    run = _check_and_attend_at_once if isinstance(sparse_mask, SparsePattern) else _check_and_attend
     masks = sparse_mask, key_padding_mask, attn_mask
-    return run(query, key, value, *masks, bool(return_softmax), implementation)
-
-
-def _check_and_attend(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    sparse_mask: Any,
-    key_padding_mask: ArrayLike | None,
-    attn_mask: ArrayLike | None,
-    return_softmax: bool,
-    implementation: Implementation,
-) -> Array | Attended:
-    arrays: dict[str, args.Input] = {"query": query, "key": key, "value": value}
-    arrays = {name: args.floats(name, x) for name, x in arrays.items()}
-    for name, x in arrays.items():
-        args.check_ndim(name, x, "batch, heads, seq, dim")
-        if x.shape[:3] != arrays["query"].shape[:3]:
-            raise ValueError(f"{name} must begin as query {arrays['query'].shape}, got {x.shape}")
-    batch, heads, seq, _ = arrays["query"].shape
-    key_mask = _nonzero("key_padding_mask", key_padding_mask, (batch, seq), "[batch, seq]")
-    mask = _nonzero("attn_mask", attn_mask, (seq, seq), "[seq, seq]")
-
-    origins = None
-    is_flat = isinstance(sparse_mask, tuple | list) and len(sparse_mask) == 2
-    if is_flat:
-        pattern, origins = plan_flat_csr(sparse_mask[0], sparse_mask[1], batch * heads, seq, mask)
-        mask = None
-    elif isinstance(sparse_mask, SparsePattern):
-        pattern = sparse_mask
-    elif _is_bcsr(sparse_mask):
-        shape = sparse_mask.shape[-2:]
-        pattern, origins = patterns.plan_csr(sparse_mask.indptr, sparse_mask.indices, shape)
-    else:
-        raise TypeError(
-            "sparse_mask must be a SparsePattern, a BCSR or (crows, cols), "
-            f"got {type(sparse_mask).__name__}"
-        )
-    if len(pattern.leading_shape) == 1 and pattern.leading_shape != (batch * heads,):
-        raise ValueError(
-            f"sparse_mask must hold batch * heads = {batch * heads} matrices, "
-            f"got {pattern.leading_shape[0]}"
-        )
-    options = is_flat, return_softmax, implementation
-    return _attend(arrays, pattern, origins, key_mask, mask, *options)
-
-
-_check_and_attend_at_once = eager.jit(_check_and_attend)
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-def _attend(
-    arrays: dict[str, Array],
-    pattern: SparsePattern,
-    origins: Array | None,
-    key_mask: Array | None,
-    mask: Array | None,
-    is_flat: bool,
-    return_softmax: bool,
-    implementation: Implementation,
-) -> Array | Attended:
-    out_shape = arrays["value"].shape
-    batch, heads, seq, _ = out_shape
-    has_joint_axis = len(pattern.leading_shape) == 1
-    if has_joint_axis:
-        pattern = pattern.reshape(batch, heads)
-    if is_flat:  # one long sequence with one head
-        arrays, key_mask = sharding.alike((arrays, key_mask), ())
-        # One pair of axes at a time, which is all that jax 0.10 can join on an explicit mesh.
-        join = functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
-        arrays = {n: join(join(x))[None, None] for n, x in arrays.items()}
-        if key_mask is not None:
-            key_mask = jnp.broadcast_to(key_mask[:, None], (batch, heads, seq)).ravel()
-
-    def attend(*names: str) -> Array:
-        moved = {name: arrays[name].swapaxes(1, 2) for name in names}
-        masks = {"key_mask": key_mask, "mask": mask}
-        return attention.attend(
-            moved, pattern, masks, False, None, None, "highest", implementation, heads_first=True
-        )
-
-    out = attend("query", "key", "value").swapaxes(1, 2)
-    if is_flat:
-        out = out[0, 0].reshape(batch * heads, *out_shape[2:]).reshape(out_shape)
-    if not return_softmax:
-        return out
-    softmax = attend("query", "key")
-    if is_flat or has_joint_axis:
-        softmax = (
-            softmax[0, 0]
-            if is_flat
-            else sharding.reshape(softmax, (batch * heads, softmax.shape[2]))
-        )
-    if origins is not None:
-        operands = {"rows": softmax, "indices": args.with_ndim(origins, softmax.ndim)}
-        softmax = add_rows_op(operands, batch_ndim=softmax.ndim - 1, length=softmax.shape[-1])["x"]
-    return Attended(out, softmax)
-
-
-def _is_bcsr(value: Any) -> bool:
-    return hasattr(value, "n_sparse") and hasattr(value, "indptr")
-
-
-def _nonzero(name: str, mask: Any, shape: tuple[int, int], layout: str) -> args.Input | None:
-    if mask is None:
-        return None
-    mask = args.read(name, mask)
-    args.check_ndim(name, mask, layout.strip("[]"))
-    args.check_broadcasts(name, mask, shape, layout)
-    return mask.astype(bool)
+    out, softmax = attend(query, key, value, *masks, bool(return_softmax), implementation)
+    return out if softmax is None else Attended(out, softmax)

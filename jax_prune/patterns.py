@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune import _eager as eager
 from jax_prune import _pairs
+from jax_prune import _pattern_inputs as inputs
 from jax_prune._core import sharding
 from jax_prune._ops.plan_pattern import plan_pattern_op
 from jax_prune._ops.plan_tiles import plan_tiles_op
@@ -62,7 +63,8 @@ class SparsePattern:
           indices: `[..., capacity]`. Entries from `indptr[..., -1]` on are padding.
           shape: `(queries, keys)`.
         """
-        return plan_csr(indptr, indices, shape)[0]
+        shape = inputs.read_shape(shape)
+        return plan_csr(*inputs.csr(indptr, indices, shape), shape[1])[0]
 
     @classmethod
     def from_edges(
@@ -81,19 +83,9 @@ class SparsePattern:
           shape: `(queries, keys)`.
           where: `[..., capacity]`; zero for padding.
         """
-        shape = _read_shape(shape)
-        ends = {"queries": args.integers("queries", queries), "keys": args.integers("keys", keys)}
-        for name, tokens in ends.items():
-            args.check_ndim(name, tokens, "..., capacity")
-        if ends["queries"].shape[-1] != ends["keys"].shape[-1]:
-            given = " and ".join(str(tokens.shape[-1]) for tokens in ends.values())
-            raise ValueError(f"queries and keys must be equally many, got {given}")
-        edges = args.broadcast_shapes(**{name: tokens.shape for name, tokens in ends.items()})
-        where = args.mask("where", where)
-        args.check_broadcasts("where", where, edges, "the shape of the edges")
-        for (name, tokens), size in zip(ends.items(), shape, strict=True):
-            _check_tokens(name, tokens, True if where is None else where, size)
-        return _plan(_pairs.of_edges, (*ends.values(), where), (shape[0],), shape[1])[0]
+        shape = inputs.read_shape(shape)
+        edges = inputs.edges(queries, keys, where, shape)
+        return _plan(_pairs.of_edges, edges, (shape[0],), shape[1])[0]
 
     @classmethod
     def from_mask(cls, mask: ArrayLike, *, size: int | None = None) -> "SparsePattern":
@@ -152,8 +144,8 @@ class SparsePattern:
         )
         chosen = args.integers("global_tokens", global_tokens)
         args.check_ndim("global_tokens", chosen, "tokens")
-        _check_tokens("global_tokens", chosen, True, length)
-        _check_capacity(length * (max(left + right + 1, 0) + 2 * chosen.shape[0]))
+        inputs.check_tokens("global_tokens", chosen, True, length)
+        inputs.check_capacity(length * (max(left + right + 1, 0) + 2 * chosen.shape[0]))
         return _plan_trimmed(_pairs.of_window, (chosen,), (length, left, right), length)
 
     def __or__(self, other: "SparsePattern") -> "SparsePattern":
@@ -171,7 +163,7 @@ class SparsePattern:
                 f"got {self.leading_shape} and {other.leading_shape}"
             )
         args.broadcast_shapes(left=self.leading_shape, right=other.leading_shape)
-        _check_capacity(self.indices.shape[-1] + other.indices.shape[-1])
+        inputs.check_capacity(self.indices.shape[-1] + other.indices.shape[-1])
         both = tuple((p.indptr, p.indices, p._invalid_rows) for p in (self, other))
         return _plan_trimmed(_pairs.of_union, both, (), self.shape[1])
 
@@ -221,63 +213,16 @@ def _stored(indptr: Array | None, indices: Array, *shape: int) -> list[Array]:
     return [rows, columns, (rows < shape[-2]) & (columns < shape[-1])]
 
 
-def plan_csr(indptr: Any, indices: Any, shape: Any) -> tuple[SparsePattern, Array]:
-    """`from_csr`, and where each entry of the pattern stood in `indices`."""
-    queries, keys = _read_shape(shape)
-    indptr, indices = args.integers("indptr", indptr), args.integers("indices", indices)
-    args.check_ndim("indptr", indptr, "..., queries + 1")
-    args.check_ndim("indices", indices, "..., capacity")
-    if indptr.shape[-1] != queries + 1:
-        raise ValueError(
-            f"indptr must have queries + 1 = {queries + 1} entries, got {indptr.shape[-1]}"
-        )
-    args.broadcast_shapes(indptr=indptr.shape[:-1], indices=indices.shape[:-1])
-    if not args.is_traced(indptr):
-        check_pointers("indptr", np.asarray(indptr), indices.shape[-1])
-        in_use = np.arange(indices.shape[-1]) < np.asarray(indptr)[..., -1:]
-        _check_tokens("indices", indices, in_use, keys)
+def plan_csr(indptr: args.Input, indices: args.Input, keys: int) -> tuple[SparsePattern, Array]:
+    """`from_csr` on checked arrays, and where each entry of the pattern stood in `indices`."""
     return _plan(_pairs.of_csr, (indptr, indices), (), keys)
 
 
 def _from_blocks(
     name: str, mask: Any, block_size: Any, shape: Any, size: int | None
 ) -> SparsePattern:
-    mask = args.mask(name, args.read(name, mask))
-    args.check_ndim(name, mask, "..., queries, keys")
-    sides = block_size if isinstance(block_size, tuple | list) else (block_size,) * 2
-    if len(sides) != 2:
-        raise ValueError(f"block_size must be an int or two, got {block_size!r}")
-    block = tuple(args.static_int("block_size", side, 1) for side in sides)
-    whole = [count * side for count, side in zip(mask.shape[-2:], block, strict=True)]
-    shape = _read_shape(whole if shape is None else shape)
-    if any(not 0 <= most - n < side for most, n, side in zip(whole, shape, block, strict=True)):
-        raise ValueError(
-            f"shape must end in the last of {mask.shape[-2:]} blocks of {block}, got {shape}"
-        )
-
-    if args.is_traced(mask):
-        if size is None:
-            raise ValueError(
-                f"a traced {name} needs a static size; "
-                f"size={math.prod(mask.shape[-2:])} always suffices"
-            )
-        needed = 0
-    else:
-        needed = int(np.count_nonzero(np.asarray(mask), axis=(-2, -1)).max(initial=0))
-    size = args.static_int("size", needed if size is None else size, needed)
-    _check_capacity(size * math.prod(block))
+    mask, block, shape, size = inputs.blocks(name, mask, block_size, shape, size)
     return _plan(_pairs.of_blocks, (mask,), (size, block, shape[0]), shape[1])[0]
-
-
-def _check_tokens(name: str, tokens: args.Input, in_use: Any, count: int) -> None:
-    if not args.is_traced(tokens, in_use):
-        tokens, in_use = np.broadcast_arrays(np.asarray(tokens), np.asarray(in_use, bool))
-        args.check_range(name, tokens[in_use], 0, count - 1)
-
-
-def _check_capacity(capacity: int) -> None:
-    if capacity > args.INT32_MAX:
-        raise ValueError(f"a pattern holds at most 2**31 - 1 pairs, and this one lists {capacity}")
 
 
 def operands_of(pattern: SparsePattern) -> dict[str, Array]:
@@ -291,15 +236,6 @@ def at_once_if_concrete(function: Callable[..., Any], *arguments: Any) -> Any:
     if args.is_traced(arguments):
         return function(*arguments)
     return sharding.outside_traces(function, *arguments)
-
-
-def check_pointers(name: str, indptr: np.ndarray, capacity: int) -> None:
-    if np.any(indptr[..., 0] != 0):
-        raise ValueError(f"{name} must start at 0, got {indptr[..., 0]}")
-    falls = np.argwhere(indptr[..., 1:] < indptr[..., :-1])
-    if len(falls):
-        raise ValueError(f"{name} must not fall, but does after position {falls[0].tolist()}")
-    args.check_range(name, indptr, 0, capacity, ", the number of entries")
 
 
 def pattern_of_pairs(
@@ -330,15 +266,6 @@ def pattern_of_pairs(
         **tiles("_column_tile_", plan["indices"], plan["rows"], (keys, queries)),
     )
     return pattern, plan["origins"]
-
-
-def _read_shape(shape: Any) -> tuple[int, int]:
-    if not isinstance(shape, tuple | list) or len(shape) != 2:
-        raise ValueError(f"shape must be (queries, keys), got {shape!r}")
-    limit = args.INT32_MAX - 1  # pointers have one more entry
-    return args.static_int("queries", shape[0], 0, limit), args.static_int(
-        "keys", shape[1], 0, limit
-    )
 
 
 def _plan(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.sparse import BCSR
 
 import jax_prune as jp
 from jax_prune import _arguments as args
@@ -86,6 +87,20 @@ def test_a_call_is_one_program_and_is_checked_once(monkeypatch, name):
     assert len(programs(function, *arguments, **keywords)) == 1
     monkeypatch.setattr(args, "read", lambda name, _: pytest.fail(f"{name} is checked again"))
     programs(function, *arguments, **keywords)
+
+
+@pytest.mark.parametrize("is_flat", [True, False], ids=["flat", "bcsr"])
+def test_paddles_matrices_are_validated_and_then_planned_in_the_same_program(is_flat):
+    def matrices(columns):
+        crows, cols = jnp.asarray([0, 1, 2]), jnp.asarray(columns)
+        return (crows, cols) if is_flat else BCSR((cols, cols, crows), shape=(2, 2))
+
+    x, mask, good = ones(1, 1, 2, 8), ones(2, 2), matrices([1, 0])
+    attend = lambda x, sparse_mask: paddle.sparse_attention(x, x, x, sparse_mask, attn_mask=mask)
+    assert len(programs(attend, x, good)) == 1
+    assert "plan_pattern" not in str(jax.make_jaxpr(lambda x: attend(x, good))(x))
+    with pytest.raises(ValueError, match=r"(cols|indices) must lie in 0\.\.1"):
+        attend(x, matrices([1, 2]))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_prune as jp
 from jax_prune import paddle
+from jax_prune._core import sharding
 from tests.subjects import (
     BATCH,
     BOTH,
@@ -216,6 +217,26 @@ def test_an_explicit_mesh_accepts_any_sharding(rng, name):
         shapes = jax.tree.map(describe, arguments, _random_specs(rng, arguments))
         with jax.set_mesh(mesh):
             jax.jit(with_gradient(subject.bound(implementation))).trace(*shapes)
+
+
+@pytest.mark.parametrize(
+    ("old", "spec", "new", "kept"),
+    [
+        ((2, 3, 4, 5), P("b"), (1, 1, 24, 5), P(None, None, "b", None)),
+        ((1, 24, 5), P(None, "b"), (2, 3, 4, 5), P("b", None, None, None)),
+        ((6, 4), P("b"), (4, 6), P("b", None)),
+        ((6, 4), P(None, "b"), (3, 2, 1, 4), P(None, None, None, "b")),
+        ((6, 4), P("b"), (3, 8), P(None, None)),
+        ((6, 4), P(None, "b"), (24,), P(None)),
+        ((1, 1), P(), (), P()),
+    ],
+)
+def test_a_reshape_keeps_what_sharding_it_can_under_a_sharded_vmap(rng, old, spec, new, kept):
+    x = normal(rng, (2, *old))
+    reshape = jax.vmap(lambda x: sharding.reshape(x, new))
+    found = run(reshape, mesh_of("explicit"), (x,), (P("a", *spec),))[1]
+    np.testing.assert_array_equal(found, x.reshape(2, *new), strict=True)
+    assert jax.typeof(found).sharding.spec == P("a", *kept)
 
 
 def _attend(implementation, x, other):

@@ -61,11 +61,23 @@ def whole(arrays: Any, *axes: int) -> Any:
 
 
 def reshape(x: Array, shape: Shape) -> Array:
-    """Keeps an explicit sharding if the new shape can express it, and else gathers."""
-    try:
-        return x.reshape(shape)
-    except Exception:  # JAX does not export the class of its refusal
+    """Keeps an explicit sharding where the new shape can express it, and else gathers.
+
+    It joins two axes or splits one at a time, which is all that jax 0.10 can follow on an explicit
+    mesh. That includes the sharded axis of a `vmap`, which the type of `x` does not show.
+    """
+    if x.shape == shape:
+        return x
+    if 0 in x.shape:
         return alike(x, ()).reshape(shape)
+    x = x.squeeze([axis for axis, size in enumerate(x.shape) if size == 1])
+    for axis, size in enumerate(size for size in shape if size != 1):
+        while x.shape[axis] % size != 0:
+            x = jax.lax.collapse(whole(x, axis + 1), axis, axis + 2)
+        if x.shape[axis] != size:
+            x = whole(x, axis) if size % shards(x, axis) != 0 else x
+            x = x.reshape(*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
+    return jax.lax.expand_dims(x, [axis for axis, size in enumerate(shape) if size == 1])
 
 
 def shards(x: Array, axis: int) -> int:
