@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_prune._core.batch import Shape
+from jax_prune._ops.take_rows import through_key_data
 
 INT32_MAX = 2**31 - 1
 FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
@@ -203,8 +204,7 @@ def fill_value(value: Any, tokens: Input) -> Input:
         raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
     if on_host(fill) and not any(fill.tobytes()):
         return None
-    is_key = jax.dtypes.issubdtype(tokens.dtype, jax.dtypes.prng_key)
-    dtype = np.dtype(np.uint32) if is_key else tokens.dtype
+    dtype = through_key_data(tokens)[0].dtype
     with np.errstate(invalid="ignore", over="ignore"):
         converted = fill.astype(dtype)
     if on_host(fill) and not jnp.issubdtype(dtype, jnp.inexact) and converted != fill:
