@@ -10,8 +10,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_prune as jp
-from tests.subjects import BOTH, SEQ, SUBJECTS, assert_matches, with_gradient
+from tests.subjects import BOTH, SEQ, SUBJECTS
 from tests.support import available
+from tests.transforms import assert_matches, with_gradient
 
 
 def cache(directory):

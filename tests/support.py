@@ -26,6 +26,10 @@ def normal(rng, shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 
 
+def example(batch, number):
+    return jax.tree.map(lambda leaf: leaf[number], batch)
+
+
 def wide(x):
     return np.asarray(x).astype(np.float64)
 

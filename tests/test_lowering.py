@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_prune as jp
 from jax_prune._core import native
-from tests.subjects import BOTH, ONLY_OTHER, SUBJECTS, float_leaves, for_all_pairs, with_gradient
+from tests.subjects import BOTH, ONLY_OTHER, SUBJECTS
+from tests.transforms import float_leaves, for_all_pairs, with_gradient
 
 pytestmark = pytest.mark.cpu_only
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are built on Linux")

@@ -23,18 +23,14 @@ from tests.subjects import (
     SEQ,
     SUBJECTS,
     Subject,
-    assert_matches,
-    every_subject,
-    expected,
     floats,
-    for_all_pairs,
     integers,
     mask,
     patterns,
     pointers,
-    with_gradient,
 )
 from tests.support import available, normal
+from tests.transforms import assert_matches, every_subject, expected, for_all_pairs, with_gradient
 
 pytestmark = pytest.mark.cpu_only
 

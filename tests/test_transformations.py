@@ -12,22 +12,18 @@ import pytest
 
 import jax_prune as jp
 from jax_prune._core import partitioning
-from tests.subjects import (
-    BOTH,
-    ONLY_OTHER,
-    ONLY_X,
-    SUBJECTS,
+from tests.subjects import BOTH, ONLY_OTHER, ONLY_X, SUBJECTS
+from tests.support import available, example
+from tests.transforms import (
     assert_matches,
     by_loop,
     every_subject,
-    example,
     expected,
     float_leaves,
     for_all_pairs,
     is_float,
     with_gradient,
 )
-from tests.support import available
 
 PADDLE = [subject for name, subject in SUBJECTS.items() if name.startswith("paddle.")]
 
