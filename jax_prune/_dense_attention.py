@@ -32,7 +32,17 @@ def dense_attention(
 def suits_cudnn(query: Array) -> bool:
     dim = query.shape[-1]
     fits = query.dtype.itemsize == 2 and dim % 8 == 0 and dim <= 128 and query.size != 0
-    return fits and jax.devices()[0].device_kind.startswith("NVIDIA")
+    return fits and _has_fused_attention(_default_device())
+
+
+def _default_device() -> Any:
+    chosen = jax.default_device.value  # a device, a platform or None
+    return jax.devices(chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def _has_fused_attention(device: Any) -> bool:
+    """cuDNN has it from Ampere on."""
+    return device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
 
 
 def _fused(query: Array, key: Array, value: Array, key_mask: Array | None) -> Array:

@@ -5,6 +5,7 @@ import importlib
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -275,6 +276,17 @@ def test_fused_attention_equals_the_portable_form(rng, monkeypatch, valid):
         assert_close(actual, wide(expected), eps=2.0**-7)
         if jax.default_backend() == "gpu":
             assert "fmha" in jax.jit(layers[0]).lower(params, x).compile().as_text()
+
+
+@pytest.mark.parametrize(("capability", "suits"), [("7.5", False), ("8.0", True), ("10.0", True)])
+def test_cudnn_serves_a_default_device_from_ampere_on(monkeypatch, capability, suits):
+    query, cpus = np.zeros((1, 2, 1, 8), np.float16), jax.devices("cpu")
+    gpu = types.SimpleNamespace(device_kind="NVIDIA", compute_capability=capability)
+    monkeypatch.setattr(jax, "devices", lambda platform=None: cpus if platform else [gpu])
+    assert _dense_attention.suits_cudnn(query) == suits
+    for device in ("cpu", cpus[0]):
+        with jax.default_device(device):
+            assert not _dense_attention.suits_cudnn(query)
 
 
 def test_rank_attention_applies_its_kernel(api, x):
