@@ -77,7 +77,7 @@ def reshape(x: Array, shape: Shape) -> Array:
         if x.shape[axis] != size:
             x = whole(x, axis) if size % shards(x, axis) != 0 else x
             x = x.reshape(*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
-    return jax.lax.expand_dims(x, [axis for axis, size in enumerate(shape) if size == 1])
+    return x.reshape(shape)  # which adds only axes of size 1
 
 
 def shards(x: Array, axis: int) -> int:
