@@ -104,11 +104,13 @@ class Heads:
     batch_ndim: int  # without the two axes of heads
     query_heads: int
     key_heads: int
+    # The caller has transposed arrays that lie in memory with their heads before their sequence.
+    first: bool
 
     @classmethod
-    def of(cls, arrays: Arrays) -> Self:
+    def of(cls, arrays: Arrays, first: bool = False) -> Self:
         batch_ndim = max(x.ndim for x in arrays.values()) - 3
-        return cls(batch_ndim, arrays["query"].shape[-2], arrays["key"].shape[-2])
+        return cls(batch_ndim, arrays["query"].shape[-2], arrays["key"].shape[-2], first)
 
     def operands(self, arrays: Arrays, masks: Arrays, query_offset: Array | None) -> Arrays:
         operands = {name: self._by_head(x) for name, x in arrays.items()}
@@ -130,8 +132,17 @@ class Heads:
             x = sharding.whole(x, axis)
         return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
+    def join(self, out: Array) -> Array:
+        """From `[..., key heads, group, seq, dim]` to `[..., seq, heads, dim]`."""
+        if self.first:
+            return out.reshape(*out.shape[:-4], self.query_heads, *out.shape[-2:]).swapaxes(-3, -2)
+        out = jnp.moveaxis(out, -2, -4)
+        return out.reshape(*out.shape[:-3], self.query_heads, out.shape[-1])
+
     def _by_head(self, x: Array) -> Array:
-        # Transposing comes last, so that the lowering can cancel it.
+        # XLA cancels only adjacent transposes, so ours goes next to the caller's or the lowering's.
+        if self.first:
+            return self.split(x.swapaxes(-3, -2), 2)
         return jnp.moveaxis(self.split(x, 2, behind_sequence=True), -4, -2)
 
     def _for_all(self, x: Array, own_ndim: int) -> Array:

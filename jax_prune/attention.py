@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -147,7 +146,7 @@ def _attend(
     implementation: Implementation,
 ) -> Array:
     arrays = inputs.with_keys_for_each_shard(arrays)
-    heads = inputs.Heads.of(arrays)
+    heads = inputs.Heads.of(arrays, heads_first)
     operands = heads.operands(arrays, masks, query_offset)
     for name, x in operands_of(pattern).items():
         operands[name] = heads.split(x, x.ndim - len(pattern.leading_shape))
@@ -164,5 +163,4 @@ def _attend(
     if "value" not in arrays:
         weights = results["weights"]
         return weights.reshape(*weights.shape[:-3], heads.query_heads, weights.shape[-1])
-    out = jnp.moveaxis(results["out"], -2, -4)
-    return out.reshape(*out.shape[:-3], heads.query_heads, out.shape[-1])
+    return heads.join(results["out"])

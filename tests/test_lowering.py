@@ -171,6 +171,23 @@ def test_a_forward_pass_takes_only_the_plan_that_it_reads():
     assert "tile_bitmaps" not in operands("highest")
 
 
+@pytest.mark.parametrize("way", ["direct", "vmap", "paddle", "paddle_flat"])
+def test_a_forward_pass_of_attention_copies_none_of_its_arrays_on_a_cpu(way):
+    x, pattern = np.zeros((2, 3, 3, 24), np.float32), jp.SparsePattern.window(3, 1, 1)
+    flat = np.tile(pattern.indptr, 6), np.tile(pattern.indices, 6)
+    ours = lambda x: jp.sparse_attention(x, x, x, pattern)
+    attend = {
+        "direct": ours,
+        "vmap": jax.vmap(ours),
+        "paddle": lambda x: jp.paddle.sparse_attention(x, x, x, pattern),
+        "paddle_flat": lambda x: jp.paddle.sparse_attention(x, x, x, flat),
+    }[way]
+    x = jax.device_put(x, jax.devices("cpu")[0])
+    text = jax.jit(attend).lower(x).compile().as_text()
+    assert "jax_prune_sparse_attention" in text
+    assert not re.findall(r"f32\[[\d,]*24\]\S* (?:copy|transpose)\(", text)
+
+
 def test_native_raises_where_there_is_no_kernel():
     top = lambda x: jp.top_k(x, 1, implementation="native")
     with pytest.raises(ValueError, match="implementation='native' needs a top_k kernel"):
