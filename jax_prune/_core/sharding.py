@@ -70,10 +70,11 @@ def reshape(x: Array, shape: Shape) -> Array:
         return x
     if 0 in x.shape:
         return alike(x, ()).reshape(shape)
-    x = x.squeeze([axis for axis, size in enumerate(x.shape) if size == 1])
+    x = x.squeeze(tuple(axis for axis, size in enumerate(x.shape) if size == 1))
     for axis, size in enumerate(size for size in shape if size != 1):
         while x.shape[axis] % size != 0:
-            x = jax.lax.collapse(whole(x, axis + 1), axis, axis + 2)
+            joined = x.shape[axis] * x.shape[axis + 1]
+            x = whole(x, axis + 1).reshape(*x.shape[:axis], joined, *x.shape[axis + 2 :])
         if x.shape[axis] != size:
             x = whole(x, axis) if size % shards(x, axis) != 0 else x
             x = x.reshape(*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
