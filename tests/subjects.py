@@ -245,7 +245,11 @@ SUBJECTS = {
         (BOTH,),
     ),
     "merge_tokens": Subject(
-        _merge, floats(10, 2, 2), (floats(10, 4), mask(10)), ("top_k", *["take_rows"] * 4), (BOTH,)
+        _merge,
+        floats(10, 2, 2),
+        (floats(10, 4), mask(10)),
+        ("top_k", "assign_tokens", "mean_tokens"),
+        (BOTH,),
     ),
     "sparse_attention-pattern": Subject(
         lambda x, pattern, how: jp.sparse_attention(*x, pattern, implementation=how, **EXACT),

@@ -216,5 +216,5 @@ def test_the_report_names_versions_devices_and_kernels():
     report = run_python("-m", "jax_prune").stdout
     assert f"jax {jax.__version__}" in report
     assert jax.devices()[0].device_kind in report
-    assert re.search("cuda kernels: kthvalue.*sparse_attention", report)
+    assert re.search("cuda kernels: .*kthvalue.*sparse_attention", report)
     assert native.library("cuda").problem is None
