@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
+from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
@@ -29,6 +30,7 @@ class Merged(NamedTuple):
     assignment: Array
 
 
+@eager.jit
 def merge_tokens(
     x: Any,
     metric: ArrayLike,
@@ -103,7 +105,7 @@ def _merge_tokens(
     merged = [merge(leaf) for leaf in leaves]
     totals = [m["totals"] for m in merged if m["totals"].dtype == sizes.dtype]
     return Merged(
-        tree.unflatten(m["means"] for m in merged),
+        jax.tree.unflatten(tree, [m["means"] for m in merged]),
         totals[0] if totals else merge(sizes)["totals"],
         plan["kept"] < length,
         plan["assignment"],
