@@ -2,11 +2,12 @@
 
 import dataclasses
 import sys
+from typing import Any
 
 from jax import Array
 
 from benchmarks.agreement import as_arrays, error_between
-from benchmarks.case import Case, Peer, Workload, jitted
+from benchmarks.case import Peer, Workload, jitted
 from benchmarks.timing import Timing, measure
 
 XLA_FORM = "our XLA form"
@@ -52,7 +53,14 @@ def run(workload: Workload, options: Options) -> Row:
         return row
 
     ours = as_arrays(result)
-    for peer in _peers(case, options):
+    peers = [peer for peer in case.peers if peer.library in options.libraries]
+    if options.xla_form:
+        portable = jitted(case.ours, *case.inputs, implementation="xla")
+        if _program(portable) == _program(call):  # a second timing would only add noise
+            row.others_us[XLA_FORM] = row.ours.us
+        else:
+            peers.insert(0, Peer(XLA_FORM, "jax", lambda: portable, same_ties=case.same_ties))
+    for peer in peers:
         try:
             row.others_us[peer.name], theirs = _run_peer(peer)
         except Exception as error:  # peers run out of memory, or refuse a shape or a dtype
@@ -71,12 +79,8 @@ def summarise(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _peers(case: Case, options: Options) -> list[Peer]:
-    peers = [peer for peer in case.peers if peer.library in options.libraries]
-    if options.xla_form:
-        call = jitted(case.ours, *case.inputs, implementation="xla")
-        peers.insert(0, Peer(XLA_FORM, "jax", lambda: call, same_ties=case.same_ties))
-    return peers
+def _program(call: Any) -> str:
+    return call.func.lower(*call.args).as_text()
 
 
 def _run_peer(peer: Peer) -> tuple[float, list[Array]]:
