@@ -1,5 +1,6 @@
 """Column sums of one head's attention weights, from its queries and keys."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import sum_dtype
 
 # The portable form takes so many queries at a time, or fewer to stay within so many logits.
-_CHUNK_QUERIES = 128
+_CHUNK_QUERIES = 256
 _CHUNK_LOGITS = 2**20
 
 
@@ -22,22 +23,24 @@ def _shapes(*, key: ShapeDtypeStruct, **_: Any) -> Shapes:
     return {"scores": ShapeDtypeStruct(key.shape[:1], sum_dtype(key.dtype))}
 
 
-def _in_chunks(per_query: list[Array], keys: int) -> list[Array]:
+def _in_chunks(per_query: list[Any], keys: int) -> list[Any]:
     """Splits the first axis into chunks of equal size. Zeros fill the last."""
     queries = per_query[0].shape[0]
     most = min(max(_CHUNK_LOGITS // max(keys, 1), 1), _CHUNK_QUERIES)
     chunks = max(-(-queries // most), 1)
     size = -(-queries // chunks)
-    padded = (
-        jnp.pad(x, [(0, chunks * size - queries)] + [(0, 0)] * (x.ndim - 1)) for x in per_query
-    )
-    return [x.reshape(chunks, size, *x.shape[1:]) for x in padded]
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, chunks * size - queries)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(chunks, size, *x.shape[1:])
+
+    return jax.tree.map(split, per_query)
 
 
-def _without_padding(x: Array, mask: Array | None) -> tuple[Array, Array]:
-    """Zeros, so that NaN in padding reaches no product and no gradient; and the full mask."""
-    mask = jnp.broadcast_to(True if mask is None else mask, x.shape[:1])
-    return jnp.where(mask[:, None], x.astype(sum_dtype(x.dtype)), 0), mask
+def _without_padding(x: Array, mask: Array | None) -> Array:
+    """Zeros, so that NaN in padding reaches no product and no gradient."""
+    x = x.astype(sum_dtype(x.dtype))
+    return x if mask is None else jnp.where(mask[:, None], x, 0)
 
 
 def _portable(
@@ -51,27 +54,32 @@ def _portable(
     precision: str,
     repeats: int,
 ) -> Arrays:
-    query, query_mask = _without_padding(query, query_mask)
-    key, key_mask = _without_padding(key, key_mask)
+    query, key = _without_padding(query, query_mask), _without_padding(key, key_mask)
+    query = -query if scale < 0 else query
     rows, columns = (jnp.arange(x.shape[0], dtype=np.int32) for x in (query, key))
 
     def add_votes(scores: Array, chunk: list[Array]) -> tuple[Array, None]:
-        query, query_mask, rows = chunk
-        allowed = query_mask[:, None] & key_mask[None]
+        query, votes, rows = chunk
+        masks = [] if key_mask is None else [key_mask[None]]
+        if query_mask is not None:
+            masks.append(votes[:, None])
         if query_offset is not None:
-            allowed &= columns[None] - rows[:, None] <= query_offset
+            masks.append(columns[None] - rows[:, None] <= query_offset)
+        allowed = functools.reduce(jnp.logical_and, masks) if masks else None
         products = jnp.matmul(query, key.T, precision=lax.Precision[precision])
-        products = -products if scale < 0 else products
         peak = lax.stop_gradient(products).max(1, keepdims=True, where=allowed, initial=-np.inf)
         # Scaling comes last: fused with the subtraction, it would leave a huge peak off zero.
-        weights = jnp.exp(jnp.where(allowed, (products - peak) * abs(scale), -np.inf))
-        total = weights.sum(1, keepdims=True)
-        return scores + (weights / jnp.where(total == 0, 1, total)).sum(0), None
+        logits = (products - peak) * abs(scale)
+        weights = jnp.exp(logits if allowed is None else jnp.where(allowed, logits, -np.inf))
+        total = weights.sum(1)
+        shares = jnp.where(votes, 1 / jnp.where(total == 0, 1, total), 0)
+        return scores + jnp.matmul(shares, weights, precision=lax.Precision.HIGHEST), None
 
-    chunks = _in_chunks([query, query_mask, rows // repeats], key.shape[0])
+    votes = jnp.broadcast_to(True if query_mask is None else query_mask, rows.shape)
+    chunks = _in_chunks([query, votes, rows // repeats], key.shape[0])
     step = jax.checkpoint(add_votes, prevent_cse=False)
     scores = lax.scan(step, jnp.zeros(key.shape[:1], key.dtype), chunks)[0]
-    return {"scores": jnp.where(key_mask, scores, 0)}
+    return {"scores": scores if key_mask is None else jnp.where(key_mask, scores, 0)}
 
 
 def _scratch(

@@ -28,22 +28,25 @@ def bad_pairs(rank_offset: Any, items: int) -> Any:
     return counts & ((own > max_rank) | (ranks > max_rank) | (rows < 0) | (rows >= items))
 
 
+def _add_by_rank(neighbours: Array, places: Array) -> Array:
+    return jnp.zeros_like(neighbours).at[places].add(neighbours, mode="drop")
+
+
 def _portable(*, x: Array, rank_offset: Array, kernel: Array, precision: str) -> Arrays:
     items, max_rank = x.shape[0], kernel.shape[0]
     own, ranks, rows, counts = read_table(rank_offset)
     bad = bad_pairs(rank_offset, items).any(-1, keepdims=True)
     wide = sum_dtype(x.dtype)
-    neighbours = jnp.pad(x, ((0, 1), (0, 0)))[jnp.where(counts & ~bad, rows, items)]
+    is_used = counts & ~bad
+    neighbours = jnp.pad(x, ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)].astype(wide)
+    by_rank = jax.vmap(_add_by_rank)(neighbours, jnp.where(is_used, ranks - 1, max_rank))
     every_rank = jnp.arange(1, max_rank + 1, dtype=np.int32)
-    has_rank = ranks[:, :, None] == every_rank[None, None]
-    by_rank = jnp.where(has_rank[..., None], neighbours[:, :, None], 0).sum(1)
     # Multiplying for every own rank and then choosing beats grouping the items, in XLA.
     products = jnp.einsum(
         "iuf,rufo->iro",
-        by_rank,
+        by_rank.astype(x.dtype),
         kernel,
         precision=lax.Precision[precision],
-        preferred_element_type=wide,
     )
     out = jnp.where((own == every_rank[None])[..., None], products, 0).sum(1)
     return {"out": jnp.where(bad, np.nan, out).astype(x.dtype)}
