@@ -15,7 +15,7 @@ from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
-from jax_prune._ops.match_tokens import assign_tokens_op, match_tokens_op
+from jax_prune._ops.match_tokens import assign_tokens_op, deal_tokens_op, match_tokens_op
 from jax_prune._ops.mean_tokens import mean_tokens_op
 from jax_prune._token_trees import read_tokens
 from jax_prune.selection import top_k
@@ -116,17 +116,15 @@ def _plan(
     metric: Array, mask: Array | None, k: int, keep_first: bool, implementation: Implementation
 ) -> Arrays:
     axis, length = metric.ndim - 2, metric.shape[-2]
-    valid = jnp.ones((1,) * (axis + 1), bool) if mask is None else mask
-    valid = jnp.broadcast_to(valid, (*valid.shape[:-1], length))
-    matches = match_tokens_op(
-        {"metric": metric, "mask": None if mask is None else valid}, batch_ndim=axis
-    )
-    sources = matches["sources"]
-    may_move = sources < length
-    if keep_first:
-        may_move &= sources != sources[..., :1]
+    options: dict[str, Any] = {"batch_ndim": axis, "implementation": implementation}
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, (*mask.shape[:-1], length))
+    dealt = deal_tokens_op({"metric": metric, "mask": mask}, **options)
+    matches = match_tokens_op({name: dealt[name] for name in ("metric", "norms")}, **options)
+    turns = args.with_ndim(jnp.arange(0, length, 2, np.int32), axis + 1)
+    may_move = turns >= int(keep_first)
+    if mask is not None:
+        may_move &= turns < mask.sum(-1, np.int32, keepdims=True)
     best = top_k(matches["similarity"], length - k, where=may_move, implementation=implementation)
-    operands = {"chosen": best.indices, "sources": sources, "targets": matches["targets"]}
-    return assign_tokens_op(
-        operands | {"mask": valid}, batch_ndim=axis, implementation=implementation
-    )
+    operands = {"chosen": best.indices, "targets": matches["targets"], "mask": mask}
+    return assign_tokens_op(operands | {"order": dealt.get("order")}, length=length, **options)

@@ -248,7 +248,7 @@ SUBJECTS = {
         _merge,
         floats(10, 2, 2),
         (floats(10, 4), mask(10)),
-        ("top_k", "assign_tokens", "mean_tokens"),
+        ("match_tokens", "top_k", "assign_tokens", "mean_tokens"),
         (BOTH,),
     ),
     "sparse_attention-pattern": Subject(

@@ -140,6 +140,14 @@ def test_the_default_takes_the_faster_form():
 
 
 @on_linux
+def test_merging_stores_no_similarities():
+    x = jax.ShapeDtypeStruct((2000, 8), np.float32)
+    merge = lambda how: lowered(lambda x: jp.merge_tokens(x, x, 1500, implementation=how), x)
+    assert "1000x1000" in merge("xla")
+    assert "1000x1000" not in merge(None)
+
+
+@on_linux
 def test_a_shared_operand_is_not_copied():
     subject = SUBJECTS["rank_attention-kernel"]
     function = with_gradient(jax.vmap(subject.bound("native"), ONLY_OTHER))

@@ -128,6 +128,31 @@ def test_many_join_the_same_token(rng, length, width, dtype, implementation):
 
 
 @every
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 2601, 72), jnp.bfloat16),
+        ((600, 131, 3), np.float16),
+        ((3, 700, 67), np.float32),
+        ((2, 257, 40), np.float64),
+    ],
+)
+def test_each_source_finds_its_twin(rng, shape, dtype, implementation):
+    batch, length, _ = shape
+    pairs = length // 2
+    metric = normal(rng, shape, dtype)
+    twins = rng.permuted(np.tile(np.arange(pairs), (batch, 1)), axis=1)
+    metric[:, 2::2] = 2 * np.take_along_axis(
+        metric[:, 1::2], twins[:, : (length - 1) // 2, None], 1
+    )
+    found = jp.merge_tokens(metric, metric, pairs + 1, implementation=implementation)
+    places = np.asarray(found.assignment)
+    joined = np.take_along_axis(wide(metric[:, 1::2]), places[:, 2::2, None] - 1, 1)
+    unit = lambda x: x / np.linalg.norm(x, axis=-1, keepdims=True)
+    np.testing.assert_allclose((unit(joined) * unit(wide(metric[:, 2::2]))).sum(-1), 1, atol=1e-6)
+
+
+@every
 def test_a_lone_token_of_size_zero_passes(implementation):
     def merge(x):
         metric, sizes = np.ones((3, 1)), jnp.array([0, 1, 3])

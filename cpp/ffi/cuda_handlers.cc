@@ -1,8 +1,8 @@
 #include "ffi/cuda_handlers.h"
 
 #include "cuda/attention/sparse_attention.h"
+#include "cuda/merge/merge_tokens.h"
 #include "cuda/rank/rank_attention.h"
-#include "cuda/rows/merge_tokens.h"
 #include "cuda/rows/rows.h"
 #include "cuda/scores/qk_scores.h"
 #include "cuda/scores/token_scores.h"
@@ -90,13 +90,22 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
   cuda::prune_tokens(copy, p, stream);
 }
 
+void match_tokens(const Call& call, cudaStream_t stream) {
+  cuda::Matching p{call.examples(), call.tensor("metric", Element::any(), {kAny, kAny})};
+  const int64_t length = p.metric.size[0];
+  p.norms = call.tensor("norms", Element::sum_of(p.metric), {length});
+  p.similarity = call.tensor("similarity", Element::of(p.norms), {ceil_div(length, 2)});
+  p.targets = call.tensor("targets", Element::int32(), {ceil_div(length, 2)});
+  cuda::match_tokens(p, stream);
+}
+
 void assign_tokens(const Call& call, cudaStream_t stream) {
   const Tensor assignment = call.tensor("assignment", Element::int32(), {kAny});
   const cuda::Merges merges = read_merges(call, assignment.size[0]);
   cuda::Matches p{call.tensor("chosen", Element::int32(), {merges.moved.size[0]})};
-  p.sources = call.tensor("sources", Element::int32(), {kAny});
-  p.targets = call.tensor("targets", Element::int32(), {p.sources.size[0]});
-  p.mask = call.tensor("mask", Element::boolean(), {assignment.size[0]});
+  p.targets = call.tensor("targets", Element::int32(), {kAny});
+  p.mask = call.optional("mask", Element::boolean(), {assignment.size[0]});
+  p.order = call.optional("order", Element::int32(), {assignment.size[0]});
   cuda::assign_tokens(p, merges, assignment, stream);
 }
 

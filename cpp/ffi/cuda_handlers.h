@@ -11,6 +11,7 @@ void kthvalue(const Call& call, cudaStream_t stream);
 void top_k(const Call& call, cudaStream_t stream);
 void take_rows(const Call& call, cudaStream_t stream);
 void prune_tokens(const Call& call, cudaStream_t stream);
+void match_tokens(const Call& call, cudaStream_t stream);
 void assign_tokens(const Call& call, cudaStream_t stream);
 void mean_tokens(const Call& call, cudaStream_t stream);
 void pack(const Call& call, cudaStream_t stream);

@@ -25,6 +25,7 @@ nb::dict handlers() {
   all["top_k"] = capsule<top_k>();
   all["take_rows"] = capsule<take_rows>();
   all["prune_tokens"] = capsule<prune_tokens>();
+  all["match_tokens"] = capsule<match_tokens>();
   all["assign_tokens"] = capsule<assign_tokens>();
   all["mean_tokens"] = capsule<mean_tokens>();
   all["pack"] = capsule<pack>();

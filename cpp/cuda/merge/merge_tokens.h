@@ -6,6 +6,15 @@
 
 namespace jax_prune::cuda {
 
+// The even rows of `metric` are sources, and the odd ones targets. A norm of 0 marks padding.
+struct Matching {
+  int64_t examples;
+  Tensor metric, norms;
+  Tensor similarity, targets;  // results: each source's best cosine, and the target that has it
+};
+
+void match_tokens(const Matching& matching, cudaStream_t stream);
+
 // Each place of the result holds its `kept` token, and every `moved` one that is `moved_to` it.
 // An unused entry is the length of the axis that it would index.
 struct Merges {
@@ -13,10 +22,10 @@ struct Merges {
   Tensor kept, moved, moved_to;
 };
 
-// Match i would join token `sources[i]` to `targets[i]`. `chosen` lists matches, best first.
 struct Matches {
-  Tensor chosen, sources, targets;
-  Tensor mask;
+  Tensor chosen;       // sources, the best first
+  Tensor targets;      // of all sources
+  Tensor mask, order;  // optional: the valid tokens, and their positions
 };
 
 // Writes `merges`, and each token's place.

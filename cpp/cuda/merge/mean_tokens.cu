@@ -1,60 +1,10 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/numbers.cuh"
-#include "cuda/common/scan.cuh"
-#include "cuda/rows/merge_tokens.h"
-
+#include "cuda/merge/merge_tokens.h"
 namespace jax_prune::cuda {
 namespace {
 
-constexpr int kAssignThreads = 512, kMeanThreads = 128;
-
-// A block takes an example. Until the places are known, `assignment` says which tokens stay.
-__global__ void __launch_bounds__(kAssignThreads)
-    assign(const __grid_constant__ Matches matches, const __grid_constant__ Merges merges,
-           const __grid_constant__ Tensor assignment) {
-  const auto own = [](const Tensor& tensor) { return tensor.example<uint32_t>(blockIdx.x); };
-  uint32_t *places = own(assignment), *kept = own(merges.kept);
-  uint32_t *moved = own(merges.moved), *moved_to = own(merges.moved_to);
-  const uint32_t length = assignment.size[0], k = merges.kept.size[0];
-
-  const bool* mask = matches.mask.example<bool>(blockIdx.x);
-  uint32_t valid = 0;
-#pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < length; i += kAssignThreads) valid += places[i] = mask[i];
-  valid = scan_block<kAssignThreads>(valid).total;
-
-  for (uint32_t m = threadIdx.x; m < length - k; m += kAssignThreads) {
-    const uint32_t match = own(matches.chosen)[m];
-    const bool is_needed = k + m < valid && match < matches.sources.size[0];
-    const uint32_t source = is_needed ? own(matches.sources)[match] : length;
-    moved_to[m] = is_needed ? own(matches.targets)[match] : length;
-    moved[m] = source;
-    if (source < length) places[source] = false;
-  }
-  __syncthreads();
-
-  const uint32_t share = ceil_div(length, kAssignThreads);
-  const uint32_t begin = threadIdx.x * share, end = min(begin + share, length);
-  uint32_t staying = 0;
-#pragma unroll 4
-  for (uint32_t i = begin; i < end; ++i) staying += places[i];
-  auto [place, used] = scan_block<kAssignThreads>(staying);
-  for (uint32_t i = begin; i < end; ++i) {
-    const bool stays = places[i] && place < k;
-    places[i] = stays ? place : k;
-    if (stays) kept[place++] = i;
-  }
-  for (uint32_t i = used + threadIdx.x; i < k; i += kAssignThreads) kept[i] = length;
-  __syncthreads();
-
-  // No token is both a source and a target.
-  for (uint32_t m = threadIdx.x; m < length - k; m += kAssignThreads) {
-    const uint32_t source = moved[m], target = moved_to[m];
-    const uint32_t joined = target < length ? places[target] : k;
-    moved_to[m] = joined;
-    if (source < length) places[source] = joined;
-  }
-}
+constexpr int kMeanThreads = 128;
 
 // The tokens that move to one place, in the order of their matches. A whole warp asks for them.
 class Arrivals {
@@ -185,11 +135,6 @@ void launch_mean(const Merges& merges, const Means& p, cudaStream_t stream) {
 }
 
 }  // namespace
-
-void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment,
-                   cudaStream_t stream) {
-  launch(assign, {merges.examples, kAssignThreads}, stream, matches, merges, assignment);
-}
 
 void mean_tokens(const Merges& merges, const Means& p, cudaStream_t stream) {
   const uint64_t offsets = p.x.size[1] * p.x.itemsize | reinterpret_cast<uintptr_t>(p.x.data) |
