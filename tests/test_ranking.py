@@ -55,7 +55,9 @@ def test_output_and_gradients(rng, dtype, sizes, implementation):
     [
         ((6000, 136, 248, 3), jnp.bfloat16, None),
         ((6000, 131, 250, 3), np.float16, None),
+        ((6000, 132, 244, 3), jnp.bfloat16, None),
         ((9000, 250, 131, 2), np.float32, None),
+        ((9000, 131, 250, 2), np.float32, None),
         ((9000, 128, 256, 2), np.float32, "highest"),
         ((5000, 9, 24, 17), np.float64, None),
         ((140_000, 4, 3, 4), np.float32, None),

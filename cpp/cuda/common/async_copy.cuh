@@ -5,7 +5,7 @@
 
 namespace jax_prune::cuda {
 
-// Starts to copy 4 or 16 bytes. If the source does not exist, it is not read and gives zeros.
+// Starts to copy 4, 8 or 16 bytes. If the source does not exist, it is not read and gives zeros.
 template <int kBytes>
 __device__ void start_copy(uint32_t address, const void* from, bool exists) {
   const uint32_t bytes = exists ? kBytes : 0;
@@ -14,8 +14,8 @@ __device__ void start_copy(uint32_t address, const void* from, bool exists) {
                  "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from),
-                 "r"(bytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes), "n"(kBytes)
                  : "memory");
   }
 }

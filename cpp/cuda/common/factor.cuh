@@ -42,34 +42,10 @@ class Factor {
   // Starts to load row `row_at(r)` of `from` as the step's row r.
   template <class RowAt>
   __device__ void load(Matrix<T> from, RowAt row_at) const {
-    const Position own = first_chunk();
-    const char* first = kept(from.data + own.byte);
-    const int own_bytes = from.row_bytes - own.byte;
-    if (from.is_aligned_to(kVectorBytes)) {
-      uint32_t rows[kOwnChunks];  // a copy makes later reads of shared memory wait
-#pragma unroll
-      for (int i = 0; i < kOwnChunks; ++i) rows[i] = row_at(own.row + further(i).row);
-#pragma unroll
-      for (int i = 0; i < kOwnChunks; ++i) {
-        start_copy<kVectorBytes>(own.address + further(i).address,
-                                 first + uint64_t{rows[i]} * from.stride + further(i).byte,
-                                 rows[i] < (further(i).byte < own_bytes ? kNoRow : 0));
-      }
-      return;
-    }
-    constexpr int kAtOnce = 4;
-#pragma unroll 1
-    for (int done = 0; done < kOwnChunks; done += kAtOnce) {
-      Piece pieces[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Position more = further(done + i);
-        const uint32_t row = row_at(own.row + more.row);
-        pieces[i] = {first + uint64_t{row} * from.stride + more.byte,
-                     row == kNoRow ? 0 : own_bytes - more.byte, own.address + more.address};
-      }
-      load_unaligned(pieces, sizeof(T) >= 4 || from.is_aligned_to(4));
-    }
+    if (from.is_aligned_to(kVectorBytes)) return start_copies<kVectorBytes>(from, row_at);
+    if (sizeof(T) == 8 || from.is_aligned_to(8)) return start_copies<8>(from, row_at);
+    if (sizeof(T) == 4 || from.is_aligned_to(4)) return start_copies<4>(from, row_at);
+    if constexpr (sizeof(T) == 2) copy_halves(from, row_at);
   }
 
   // All lanes call this, each once its own copies have arrived.
@@ -132,23 +108,20 @@ class Factor {
     return line / 32 * 32 + line % 4 * 8 + line / 4 % 4 * 2 + line / 16 % 2;
   }
 
-  struct Piece {
-    const char* source;
-    int bytes;  // that exist, from there on
-    uint32_t address;
-  };
-
   // In a factor that needs turning: the lanes that share a row, and a warp's first line.
   static constexpr int kRowLanes = kLines / 4 / kChunk;
   __device__ static int warp_line() { return tile_thread() / kWarpSize * (kLines / 4); }
-  __device__ static int own_line() { return warp_line() + lane() % kRowLanes * kChunk; }
+  __device__ static int first_line(uint32_t owner = lane()) {
+    return warp_line() + owner % kRowLanes * kChunk;
+  }
 
   // Eight threads fill 128 adjacent bytes of shared memory. Other copies are several times slower.
-  __device__ Position first_chunk() const {
-    const int group = tile_thread() / 8, byte = tile_thread() % 8 * kVectorBytes;
+  __device__ Position first_chunk(uint32_t owner = lane()) const {
+    const int group = tile_thread() / kWarpSize * 4 + owner / 8, byte = owner % 8 * kVectorBytes;
     if constexpr (kNeedsTurning) {
-      return {lane() / kRowLanes * kChunk, own_line() * static_cast<int>(sizeof(T)),
-              tile_.address + place_of(warp_line() + lane() / 8) * Tile::kPitch + byte};
+      return {static_cast<int>(owner / kRowLanes * kChunk),
+              first_line(owner) * static_cast<int>(sizeof(T)),
+              tile_.address + place_of(warp_line() + owner / 8) * Tile::kPitch + byte};
     } else {
       return {line_at(group), byte, tile_.at(group, byte)};
     }
@@ -169,41 +142,57 @@ class Factor {
   // Where row i of this thread's turned blocks belongs.
   __device__ uint32_t turned(int i) const {
     const int term = first_chunk().row + further(i - i % kChunk).row;
-    return tile_.at(place_of(own_line()), term * sizeof(T)) + place_of(i % kChunk) * Tile::kPitch;
+    return tile_.at(place_of(first_line()), term * sizeof(T)) + place_of(i % kChunk) * Tile::kPitch;
+  }
+
+  // For narrow copies, neighbouring lanes share a chunk, and the warp takes its lanes' chunks in
+  // turns.
+  template <int kBytes, class RowAt>
+  __device__ void start_copies(Matrix<T> from, RowAt row_at) const {
+    constexpr uint32_t kSharers = kVectorBytes / kBytes;
+    // Only the usual case may keep its addresses in registers from step to step.
+    const uint32_t own_lane = kSharers == 1 ? lane() : kept(lane());
+    const int part = own_lane % kSharers * kBytes;
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < kSharers; ++turn) {
+      const Position own = first_chunk((turn * kWarpSize + own_lane) / kSharers);
+      const char* first = kept(from.data + (own.byte + part));
+      const int own_bytes = from.row_bytes - (own.byte + part);
+      uint32_t rows[kOwnChunks];  // a copy makes later reads of shared memory wait
+#pragma unroll
+      for (int i = 0; i < kOwnChunks; ++i) rows[i] = row_at(own.row + further(i).row);
+#pragma unroll
+      for (int i = 0; i < kOwnChunks; ++i) {
+        start_copy<kBytes>(own.address + part + further(i).address,
+                           first + uint64_t{rows[i]} * from.stride + further(i).byte,
+                           rows[i] < (further(i).byte < own_bytes ? kNoRow : 0));
+      }
+    }
   }
 
   // Asynchronous copies need whole words.
-  template <int N>
-  __device__ static void load_unaligned(const Piece (&pieces)[N], bool has_words) {
-    if (has_words) {
-      // Four lanes share a piece, so that each copy of the warp fills 128 adjacent bytes.
+  template <class RowAt>
+  __device__ void copy_halves(Matrix<T> from, RowAt row_at) const {
+    constexpr int kAtOnce = 4;
+    const Position own = first_chunk(kept(lane()));
+#pragma unroll 1
+    for (int done = 0; done < kOwnChunks; done += kAtOnce) {
+      uint32_t halves[kAtOnce][kChunk];
 #pragma unroll
-      for (const Piece& own : pieces) {
-        const uint32_t address_and_words = own.address | min(max(own.bytes, 0) / 4, 4);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int byte = own.byte + further(done + i).byte;
+        const uint32_t row = row_at(own.row + further(done + i).row);
+        const int bytes = row == kNoRow ? 0 : from.row_bytes - byte;
+        const auto* source = reinterpret_cast<const uint16_t*>(from.at(row, byte));
 #pragma unroll
-        for (int first = 0; first < kWarpSize; first += 8) {
-          const int owner = first + lane() / 4, word = lane() % 4;
-          const uint32_t target = __shfl_sync(kAllLanes, address_and_words, owner);
-          const uint64_t source =
-              __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.source), owner);
-          start_copy<4>(target / 16 * 16 + 4 * word,
-                        reinterpret_cast<const uint32_t*>(source) + word, word < target % 16);
-        }
-      }
-    } else if constexpr (sizeof(T) == 2) {
-      uint32_t halves[N][kChunk];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const auto* source = reinterpret_cast<const uint16_t*>(pieces[i].source);
-#pragma unroll
-        for (int h = 0; h < kChunk; ++h)
-          halves[i][h] = 2 * h < pieces[i].bytes ? __ldg(source + h) : 0;
+        for (int h = 0; h < kChunk; ++h) halves[i][h] = 2 * h < bytes ? __ldg(source + h) : 0;
       }
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
+      for (int i = 0; i < kAtOnce; ++i) {
         const auto word = [&](int w) { return halves[i][2 * w] | halves[i][2 * w + 1] << 16; };
         // nvcc 13.0 never finishes compiling this store through `shared_pointer`.
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(pieces[i].address),
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(own.address +
+                                                                      further(done + i).address),
                      "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
                      : "memory");
       }

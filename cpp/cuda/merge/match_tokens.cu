@@ -57,12 +57,10 @@ __global__ void __launch_bounds__(kTileThreads)
     const Matrix<T> terms = metric.from(loaded.term);
     sources.load(terms, [&](int r) { return existing(2 * (first_source + r)); });
     targets.load(terms, target_at);
-    constexpr int kWords = sizeof(S) / 4;
-    if (loaded.term == 0 && threadIdx.x < kSize * kWords) {
-      const uint32_t row = target_at(threadIdx.x / kWords);
-      const auto* words = reinterpret_cast<const uint32_t*>(norms + min(row, length - 1));
-      start_copy<4>(shared_address(&target_norms[loaded.tile % kRing]) + 4 * threadIdx.x,
-                    words + threadIdx.x % kWords, row != kNoRow);
+    if (loaded.term == 0 && threadIdx.x < kSize) {
+      const uint32_t row = target_at(threadIdx.x);
+      start_copy<sizeof(S)>(shared_address(&target_norms[loaded.tile % kRing][threadIdx.x]),
+                            norms + min(row, length - 1), row != kNoRow);
     }
     loaded.advance(dim);
   };

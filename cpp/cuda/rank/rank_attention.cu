@@ -1,5 +1,6 @@
 // Chooses how to cut the work into blocks, by an estimate of its time.
 #include <cmath>
+#include <numeric>
 
 #include "cuda/rank/tile.cuh"
 
@@ -14,6 +15,7 @@ struct Costs {
 };
 constexpr Costs kSmallTile{2.5, 0.38, 1.0, 0.19, 4}, kLargeTile{3.5, 0.55, 2.2, 0.5, 2};
 constexpr double kSortCost = 6, kSplitCostPerBlock = 0.008;
+constexpr double kStepShareOfCopy = 0.15;  // for each further copy that 16 bytes of a factor take
 
 struct Cut {
   int tile_size, splits;
@@ -28,7 +30,14 @@ struct Work {
 };
 
 double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int processors) {
-  const Costs& costs = cut.tile_size == 64 ? kSmallTile : kLargeTile;
+  Costs costs = cut.tile_size == 64 ? kSmallTile : kLargeTile;
+  const auto further_copies = [&](int64_t width) {
+    return kVectorBytes / std::gcd(width * itemsize, kVectorBytes) - 1;
+  };
+  const double slowdown =
+      1 + kStepShareOfCopy * (further_copies(task.x.width) + further_copies(task.out.width));
+  costs.step *= slowdown;
+  costs.busy_step *= slowdown;
   const int64_t ranks = task.ranks, size = cut.tile_size, terms = 128 / itemsize;
   const int64_t tiles = ceil_div(task.length, size), lists = task.lists.count;
   const int64_t blocks = lists * ceil_div(work.columns, size) * cut.splits *
