@@ -73,7 +73,7 @@ def _portable(
         weights = jnp.exp(logits if allowed is None else jnp.where(allowed, logits, -np.inf))
         total = weights.sum(1)
         shares = jnp.where(votes, 1 / jnp.where(total == 0, 1, total), 0)
-        return scores + jnp.matmul(shares, weights, precision=lax.Precision.HIGHEST), None
+        return scores + (shares[:, None] * weights).sum(0), None
 
     votes = jnp.broadcast_to(True if query_mask is None else query_mask, rows.shape)
     chunks = _in_chunks([query, votes, rows // repeats], key.shape[0])
