@@ -153,6 +153,15 @@ def test_each_source_finds_its_twin(rng, shape, dtype, implementation):
 
 
 @every
+def test_nan_in_the_metric_is_the_best_match(rng, implementation):
+    metric = normal(rng, (2, 300, 4))
+    metric[0, 200], metric[1, 201] = np.nan, np.nan  # a source, and a target
+    found = jp.merge_tokens(metric[..., :0], metric, 299, implementation=implementation)
+    assert found.assignment[0, 200] == 1
+    assert found.assignment[1, 2] == found.assignment[1, 201] == 200
+
+
+@every
 def test_a_lone_token_of_size_zero_passes(implementation):
     def merge(x):
         metric, sizes = np.ones((3, 1)), jnp.array([0, 1, 3])
