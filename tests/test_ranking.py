@@ -50,6 +50,17 @@ def test_output_and_gradients(rng, dtype, sizes, implementation):
 
 
 @every
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize(("features", "max_rank"), [(1, 9), (8, 19), (16, 15), (22, 5), (32, 3)])
+def test_narrow_features(rng, dtype, features, max_rank, implementation):
+    """The kernel takes several ranks in one step."""
+    x, table, kernel, d_out = draw(rng, 900, features, 70, max_rank, dtype=dtype)
+    found = jp.rank_attention(x, table, kernel, implementation=implementation)
+    expected = references.rank_attention(x, table, kernel, d_out)[0]
+    assert_close(found, expected, roundings=3, eps=max(float(jnp.finfo(dtype).eps), TF32_EPS))
+
+
+@every
 @pytest.mark.parametrize(
     ("sizes", "dtype", "precision"),
     [

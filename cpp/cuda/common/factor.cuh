@@ -42,10 +42,17 @@ class Factor {
   // Starts to load row `row_at(r)` of `from` as the step's row r.
   template <class RowAt>
   __device__ void load(Matrix<T> from, RowAt row_at) const {
-    if (from.is_aligned_to(kVectorBytes)) return start_copies<kVectorBytes>(from, row_at);
-    if (sizeof(T) == 8 || from.is_aligned_to(8)) return start_copies<8>(from, row_at);
-    if (sizeof(T) == 4 || from.is_aligned_to(4)) return start_copies<4>(from, row_at);
-    if constexpr (sizeof(T) == 2) copy_halves(from, row_at);
+    load_from(from, [&](int byte) { return Source{byte, row_at}; });
+  }
+
+  // The same for narrow rows that lie side by side: `row_at(r, n)` from byte `n << log_pitch`.
+  template <class RowAt>
+  __device__ void load_side_by_side(Matrix<T> from, int log_pitch, RowAt row_at) const {
+    static_assert(kAdjacent == Adjacent::kTerms);
+    load_from(from, [&](int byte) {
+      const int band = byte >> log_pitch;
+      return Source{byte - (band << log_pitch), [=](int r) { return row_at(r, band); }};
+    });
   }
 
   // All lanes call this, each once its own copies have arrived.
@@ -104,6 +111,23 @@ class Factor {
     uint32_t address;
   };
 
+  // Where a column of chunks comes from.
+  template <class RowAt>
+  struct Source {
+    __device__ Source(int byte, RowAt row_at) : byte(byte), row_at(row_at) {}
+
+    int byte;
+    RowAt row_at;
+  };
+
+  template <class Sources>
+  __device__ void load_from(Matrix<T> from, Sources source_at) const {
+    if (from.is_aligned_to(kVectorBytes)) return start_copies<kVectorBytes>(from, source_at);
+    if (sizeof(T) == 8 || from.is_aligned_to(8)) return start_copies<8>(from, source_at);
+    if (sizeof(T) == 4 || from.is_aligned_to(4)) return start_copies<4>(from, source_at);
+    if constexpr (sizeof(T) == 2) copy_halves(from, source_at);
+  }
+
   __device__ static int place_of(int line) {
     return line / 32 * 32 + line % 4 * 8 + line / 4 % 4 * 2 + line / 16 % 2;
   }
@@ -147,8 +171,8 @@ class Factor {
 
   // For narrow copies, neighbouring lanes share a chunk, and the warp takes its lanes' chunks in
   // turns.
-  template <int kBytes, class RowAt>
-  __device__ void start_copies(Matrix<T> from, RowAt row_at) const {
+  template <int kBytes, class Sources>
+  __device__ void start_copies(Matrix<T> from, Sources source_at) const {
     constexpr uint32_t kSharers = kVectorBytes / kBytes;
     // Only the usual case may keep its addresses in registers from step to step.
     const uint32_t own_lane = kSharers == 1 ? lane() : kept(lane());
@@ -156,11 +180,12 @@ class Factor {
 #pragma unroll 1
     for (uint32_t turn = 0; turn < kSharers; ++turn) {
       const Position own = first_chunk((turn * kWarpSize + own_lane) / kSharers);
-      const char* first = kept(from.data + (own.byte + part));
-      const int own_bytes = from.row_bytes - (own.byte + part);
+      const auto source = source_at(own.byte + part);
+      const char* first = kept(from.data + source.byte);
+      const int own_bytes = from.row_bytes - source.byte;
       uint32_t rows[kOwnChunks];  // a copy makes later reads of shared memory wait
 #pragma unroll
-      for (int i = 0; i < kOwnChunks; ++i) rows[i] = row_at(own.row + further(i).row);
+      for (int i = 0; i < kOwnChunks; ++i) rows[i] = source.row_at(own.row + further(i).row);
 #pragma unroll
       for (int i = 0; i < kOwnChunks; ++i) {
         start_copy<kBytes>(own.address + part + further(i).address,
@@ -171,21 +196,22 @@ class Factor {
   }
 
   // Asynchronous copies need whole words.
-  template <class RowAt>
-  __device__ void copy_halves(Matrix<T> from, RowAt row_at) const {
+  template <class Sources>
+  __device__ void copy_halves(Matrix<T> from, Sources source_at) const {
     constexpr int kAtOnce = 4;
     const Position own = first_chunk(kept(lane()));
+    const auto source = source_at(own.byte);
 #pragma unroll 1
     for (int done = 0; done < kOwnChunks; done += kAtOnce) {
       uint32_t halves[kAtOnce][kChunk];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int byte = own.byte + further(done + i).byte;
-        const uint32_t row = row_at(own.row + further(done + i).row);
+        const int byte = source.byte + further(done + i).byte;
+        const uint32_t row = source.row_at(own.row + further(done + i).row);
         const int bytes = row == kNoRow ? 0 : from.row_bytes - byte;
-        const auto* source = reinterpret_cast<const uint16_t*>(from.at(row, byte));
+        const auto* first = reinterpret_cast<const uint16_t*>(from.at(row, byte));
 #pragma unroll
-        for (int h = 0; h < kChunk; ++h) halves[i][h] = 2 * h < bytes ? __ldg(source + h) : 0;
+        for (int h = 0; h < kChunk; ++h) halves[i][h] = 2 * h < bytes ? __ldg(first + h) : 0;
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {

@@ -27,6 +27,7 @@ struct Cut {
 struct Work {
   int64_t terms, columns;
   bool has_outer_products;
+  int ranks_in_small_step = 1;
 };
 
 double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int processors) {
@@ -42,7 +43,8 @@ double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int proc
   const int64_t tiles = ceil_div(task.length, size), lists = task.lists.count;
   const int64_t blocks = lists * ceil_div(work.columns, size) * cut.splits *
                          (cut.sorts ? tiles + (ranks - 1) / 2 : tiles * ranks);
-  const int64_t steps = ceil_div(ranks * ceil_div(work.terms, terms), cut.splits);
+  const int64_t groups = ceil_div(ranks, size == 64 ? work.ranks_in_small_step : 1);
+  const int64_t steps = ceil_div(groups * ceil_div(work.terms, terms), cut.splits);
   const double waiting =
       ceil_div(blocks, processors * costs.resident_blocks) * (costs.start + steps * costs.step);
   double busy = ceil_div(blocks, processors) * (costs.busy_start + steps * costs.busy_step);
@@ -103,7 +105,8 @@ RankTask plan(const RankAttention& p, const Tensor& out, const Groups& lists, Wo
 void rank_attention(const RankAttention& p, const Tensor& out, cudaStream_t stream) {
   if (out.elements == 0) return;
   Scratch scratch = p.scratch;
-  const Work work{p.x.size[1], p.outputs, false};
+  const Work work{p.x.size[1], p.outputs, false,
+                  128 >> log_layer_bytes(p.x.size[1] * p.x.itemsize)};
   mix_neighbours(plan(p, out, p.kernel_groups, work, false, scratch, stream), stream);
 }
 

@@ -46,6 +46,11 @@ struct Layers {
   }
 };
 
+// For the result, narrow rows of several layers share a step. Each has 2^this of its 128 bytes.
+HOST_DEVICE int log_layer_bytes(uint32_t row_bytes) {
+  return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 5 : row_bytes <= 64 ? 6 : 7;
+}
+
 // Walks through the layers that hold any neighbour, and through each in steps.
 template <class T>
 struct Cursor {
