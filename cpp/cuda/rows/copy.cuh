@@ -11,7 +11,9 @@ namespace jax_prune::cuda {
 
 constexpr int kCopyThreads = 256;
 constexpr int kCopyBlocksResident = 4;
-constexpr int kMaxTileRows = 2048;
+constexpr int kMaxTileRows = 4096;
+// A block that reads a whole table to find its rows repays that by copying so many times as much.
+constexpr int kCopiedPerRead = 16;
 
 // For each thread: enough to cover the latency of memory.
 HOST_DEVICE constexpr int units_in_flight(int unit_bytes) {

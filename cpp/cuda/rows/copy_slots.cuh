@@ -12,9 +12,6 @@
 
 namespace jax_prune::cuda {
 
-// A block that reads all slots repays that by copying so many times as much.
-constexpr int kCopiedPerRead = 16;
-
 // The base of a Layout. `even_rows` is what each slot has in the result, or 0 if they differ.
 struct SlotCounts {
   SlotCounts(int64_t slots, int64_t even_rows)
@@ -35,13 +32,15 @@ __device__ int32_t find_source(uint32_t row, const SlotCounts& layout, const Dir
   return directory.slot(slot, slot_at).source(row - start.to, start.from, length);
 }
 
-// For a row to each block and a slot to each lane. No barrier stands before the copy.
+// For a row to each block and a slot to each lane. No barrier stands before the copy. If the
+// grid has one more block for each row, that reports while the others copy.
 template <class Layout>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_row_by_warps(const __grid_constant__ CopyPlan plan,
                       const __grid_constant__ Layout layout) {
   __shared__ uint32_t rows_before[kWarpSize + 1];
-  const Tile tile = plan.tile(blockIdx.x);
+  const bool copies = blockIdx.x < plan.tiles;
+  const Tile tile = plan.tile(copies ? blockIdx.x : (blockIdx.x - plan.tiles) * plan.parts.value());
   typename Layout::Slot slot = {};
   if (lane() < layout.slots) slot = layout.reader(tile.example)(lane());
   const TileCopy copy(plan, tile);
@@ -51,7 +50,8 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
   const int32_t own = slot.source(row - start.to, start.from, plan.length);
   const bool is_own = start.to <= row && row < end.to;
   const int32_t source = __reduce_min_sync(kAllLanes, is_own ? own : kFilled);
-  copy.run_from(source);
+  if (copies) copy.run_from(source);
+  if (copies && gridDim.x > plan.tiles) return;
 
   if (threadIdx.x < kWarpSize) rows_before[lane() + 1] = end.to;
   if (threadIdx.x == 0) rows_before[0] = 0;
@@ -240,10 +240,12 @@ template <class Layout>
 void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
   constexpr int kMostPerThread = 8, kMostSummedBytes = 128 * 1024;
   const int64_t slot_bytes = int64_t{layout.slots} * Layout::kSlotBytes;
-  if (layout.slots <= kWarpSize &&
-      copy.examples * copy.rows.size[0] <= kCopyBlocksResident * multiprocessors()) {
+  const int64_t rows = copy.examples * copy.rows.size[0];
+  const int resident = kCopyBlocksResident * multiprocessors();
+  if (layout.slots <= kWarpSize && rows <= resident) {
     const CopyPlan plan(copy, 0, 1);
-    return launch(copy_row_by_warps<Layout>, plan.grid(), stream, plan, layout);
+    const Grid grid{plan.tiles + (plan.tiles + rows <= resident ? rows : 0), kCopyThreads};
+    return launch(copy_row_by_warps<Layout>, grid, stream, plan, layout);
   }
   if (layout.slots <= kMostPerThread * kCopyThreads) {
     const CopyPlan plan(copy, kCopiedPerRead * slot_bytes);
