@@ -4,34 +4,53 @@
 namespace jax_prune::cuda {
 namespace {
 
-constexpr int kMeanThreads = 128;
+constexpr int kMeanThreads = 128, kMeanWarps = kMeanThreads / kWarpSize;
 
 // The tokens that move to one place, in the order of their matches. A whole warp asks for them.
 class Arrivals {
  public:
   static constexpr uint32_t kNone = ~0u;
 
-  __device__ Arrivals(const Merges& merges, uint32_t example, uint32_t place)
+  // Called by the whole block, whose warps have places from `first_place` on.
+  __device__ Arrivals(const Merges& merges, uint32_t example, uint32_t first_place, uint32_t place)
       : moved_(merges.moved.example<uint32_t>(example)),
         moved_to_(merges.moved_to.example<uint32_t>(example)),
         place_(place) {
+    __shared__ Range ranges[kMeanWarps];
+    if (threadIdx.x < kMeanWarps) ranges[threadIdx.x] = {kNone, 0, 0};
+    __syncthreads();
+    constexpr int kInFlight = 8;
     const uint32_t count = merges.moved.size[0];
-#pragma unroll 8
-    for (uint32_t m = lane(); m < count; m += kWarpSize) {
-      if (moved_to_[m] == place) begin_ = min(begin_, m), end_ = m + 1;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < count; first += kInFlight * kMeanThreads) {
+      uint32_t own[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t m = first + i * kMeanThreads;
+        own[i] = m < count ? moved_to_[m] - first_place : kNone;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (own[i] >= kMeanWarps) continue;
+        atomicMin(&ranges[own[i]].begin, first + i * kMeanThreads);
+        atomicMax(&ranges[own[i]].last, first + i * kMeanThreads);
+        atomicAdd(&ranges[own[i]].count, 1);
+      }
     }
-    begin_ = __reduce_min_sync(kAllLanes, begin_);
-    end_ = __reduce_max_sync(kAllLanes, end_);
+    __syncthreads();
+    left_ = ranges[place - first_place];
   }
 
-  __device__ bool any() const { return lanes_ || begin_ < end_; }
+  __device__ bool any() const { return lanes_ || left_.count; }
 
   __device__ uint32_t next() {
-    for (; !lanes_ && begin_ < end_; begin_ += kWarpSize) {
-      const uint32_t m = begin_ + lane();
-      const bool arrives = m < end_ && moved_to_[m] == place_;
+    for (; !lanes_ && left_.count; left_.begin += kWarpSize) {
+      if (left_.count == 1) left_.begin = left_.last;
+      const uint32_t m = left_.begin + lane();
+      const bool arrives = m <= left_.last && moved_to_[m] == place_;
       if (arrives) own_ = moved_[m];
       lanes_ = __ballot_sync(kAllLanes, arrives);
+      left_.count -= __popc(lanes_);
     }
     const uint32_t token = __shfl_sync(kAllLanes, own_, __ffs(lanes_) - 1);
     const uint32_t found = lanes_ ? token : kNone;
@@ -40,8 +59,14 @@ class Arrivals {
   }
 
  private:
+  // Of the merges that lead to a place.
+  struct Range {
+    uint32_t begin, last, count;
+  };
+
   const uint32_t *moved_, *moved_to_;
-  uint32_t place_, begin_ = kNone, end_ = 0, lanes_ = 0, own_ = kNone;
+  Range left_;
+  uint32_t place_, lanes_ = 0, own_ = kNone;
 };
 
 // A lane's share of a band of one token's row: kVectors of N elements, and the token's size.
@@ -66,10 +91,9 @@ __global__ void __launch_bounds__(kMeanThreads)
   using Own = Band<T, N>;
   using Bits = typename Own::Bits;
   const uint32_t example = blockIdx.x / blocks_per_example, length = p.x.size[0];
-  const uint32_t task =
-      blockIdx.x % blocks_per_example * (kMeanThreads / kWarpSize) + threadIdx.x / kWarpSize;
-  const uint32_t place = task / bands;
-  if (place >= merges.kept.size[0]) return;
+  const uint32_t first_task = blockIdx.x % blocks_per_example * kMeanWarps;
+  const uint32_t task = first_task + threadIdx.x / kWarpSize, place = task / bands;
+  const bool exists = place < merges.kept.size[0];
   const int64_t width = p.x.size[1], column = int64_t{task % bands} * Own::kColumns + lane() * N;
   const int columns_left = min(width - column, int64_t{Own::kColumns});
   const T* x = p.x.example<T>(example) + column;
@@ -86,8 +110,9 @@ __global__ void __launch_bounds__(kMeanThreads)
     return band;
   };
 
-  Own result = load(merges.kept.example<uint32_t>(example)[place]);
-  Arrivals arrivals(merges, example, place);
+  Own result = load(exists ? merges.kept.example<uint32_t>(example)[place] : length);
+  Arrivals arrivals(merges, example, first_task / bands, place);
+  if (!exists) return;
   if (arrivals.any()) {  // a token that stays alone keeps its bits
     Vector<Sum<T>, N> sums[Own::kVectors] = {};
     Sum<T> total = 0;
@@ -129,7 +154,7 @@ void launch_mean(const Merges& merges, const Means& p, cudaStream_t stream) {
   const int64_t bands = std::max<int64_t>(ceil_div(p.x.size[1], Band<T, N>::kColumns), 1);
   const int64_t tasks = merges.kept.size[0] * bands;
   require(tasks <= INT32_MAX, "an example has too many tokens");
-  const int64_t blocks = ceil_div(tasks, kMeanThreads / kWarpSize);
+  const int64_t blocks = ceil_div(tasks, kMeanWarps);
   launch(mean<T, N>, {merges.examples * blocks, kMeanThreads}, stream, merges, p, Divisor(bands),
          Divisor(blocks));
 }
