@@ -113,7 +113,7 @@ class Packing(Workload):
     mask: bool = False
     gradient: bool = False
     vmap: int = 0
-    then: Literal["", "a norm", "a layer"] = ""
+    then: Literal["", "a norm", "a projection", "a layer"] = ""
 
     @property
     def label(self) -> str:
@@ -145,7 +145,7 @@ class Packing(Workload):
             ours, peers = _gradient(ours, like), derivative | self.peers(inverse)
             source, result = result, source
         if self.then:
-            follow = _then_norm if self.then == "a norm" else _then_layer
+            follow = _FOLLOWERS[self.then]
             ours, peers = follow(ours), {name: follow(f) for name, f in peers.items()}
         if self.vmap:
             source, valid = (self.vmap, *source), np.stack([valid] * self.vmap)
@@ -214,14 +214,26 @@ def _then_norm(function: Function) -> Function:
     return lambda *inputs, **options: _normalised(function(*inputs, **options))
 
 
+def _then_projection(function: Function) -> Function:
+    return lambda x, *tables, **options: function(x, *tables, **options) @ _weights_in(x)
+
+
 def _then_layer(function: Function) -> Function:
-    """A norm, a projection and a residual sum. Some of the input's rows serve as the weights."""
+    """A norm, a projection and a residual sum."""
 
     def layer(x: Array, *tables: Array, **options: Any) -> Array:
-        rows, width = function(x, *tables, **options), x.shape[-1]
-        return rows + _normalised(rows) @ x.reshape(-1, width)[:width]
+        rows = function(x, *tables, **options)
+        return rows + _normalised(rows) @ _weights_in(x)
 
     return layer
+
+
+_FOLLOWERS = {"a norm": _then_norm, "a projection": _then_projection, "a layer": _then_layer}
+
+
+def _weights_in(x: Array) -> Array:
+    """Some of the input's rows serve as a square matrix."""
+    return x.reshape(-1, x.shape[-1])[: x.shape[-1]]
 
 
 def _normalised(rows: Array) -> Array:

@@ -61,7 +61,7 @@ class Selection(Workload):
     def label(self) -> str:
         return joined(
             f"{self.task} of {describe_array(self.shape, self.dtype)}",
-            f"axis {self.axis}" * (self.axis != len(self.shape) - 1),
+            f"axis {self.axis}" * (self.axis not in (-1, len(self.shape) - 1)),
             self.kind * (self.kind != "random"),
             "padded" * self.padded,
         )

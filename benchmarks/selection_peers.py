@@ -20,7 +20,7 @@ if "is_stable" in inspect.signature(lax.top_k).parameters:
 
 def top_by_sort(x: Array, k: int, axis: int, largest: bool) -> Pair:
     """The first `k` values and indices of a stable sort."""
-    pair = (x, lax.broadcasted_iota(jnp.int32, x.shape, axis))
+    pair = (x, lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim))
     # A descending sort that is stable: reverse, sort, and reverse again.
     orient = functools.partial(jnp.flip, axis=axis) if largest else lambda a: a
     values, indices = map(orient, lax.sort_key_val(*map(orient, pair), dimension=axis))

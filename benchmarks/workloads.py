@@ -186,7 +186,7 @@ _GPU: dict[str, Sequence[Workload]] = {
         RebuildPadding(256, 7168, speculative=True, variant="then a norm"),
         *(
             Packing(f, *_SENTENCES, then=then)
-            for then in ("a norm", "a layer")
+            for then in ("a norm", "a projection", "a layer")
             for f in ("pack", "unpack")
         ),
         Packing("pack", *_PROMPTS, then="a layer"),
