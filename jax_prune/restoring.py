@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from jax_prune import _arguments as args
 from jax_prune import _eager as eager
 from jax_prune._core import sharding
+from jax_prune._core.batch import Call
 from jax_prune._core.operation import Implementation
-from jax_prune._ops.take_rows import invert_indices_op, through_key_data
-from jax_prune._pruning import take_tokens
+from jax_prune._ops.take_rows import place_rows, through_key_data
 from jax_prune._token_trees import read_tokens
 
 
@@ -73,15 +73,13 @@ def _restore_tokens(
 ) -> Any:
     count = indices.shape[axis]
     indices = jnp.moveaxis(args.to_int32(indices), axis, -1)
-    inverse = invert_indices_op({"indices": indices}, batch_ndim=indices.ndim - 1, length=length)
-    places = inverse["places"]
-    # A negative or repeated index fills no place of its own.
-    lost = (places < count).sum(-1, keepdims=True) != (indices < length).sum(-1, keepdims=True)
-    places = jnp.moveaxis(jnp.where(lost, -1, places), -1, axis)
+    last = indices.ndim - 1
+    call = Call(last, last - axis, implementation, ())
 
     def restore(leaf: Array, fill: Array | None) -> Array:
         leaf, wrap = through_key_data(leaf)
-        rows = take_tokens(leaf, places, axis, implementation)
+        placed = place_rows(jnp.moveaxis(leaf, axis, last), indices, length, call, checks=True)
+        rows, places = (jnp.moveaxis(placed[name], last, axis) for name in ("rows", "places"))
         if fill is not None:
             is_empty = jnp.expand_dims(places == count, range(places.ndim, rows.ndim))
             rows, is_empty = sharding.alike((rows, is_empty), range(places.ndim))

@@ -241,7 +241,7 @@ SUBJECTS = {
         lambda x, places, how: jp.restore_tokens(x, places, SEQ, fill_value=2, implementation=how),
         floats(4, 2),
         distinct(SEQ + 1, 4),
-        ("take_rows",),
+        ("place_rows",),
         (BOTH,),
     ),
     "merge_tokens": Subject(

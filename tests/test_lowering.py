@@ -65,8 +65,9 @@ def test_every_cuda_kernel_may_be_split_along_the_batch(name):
 @on_linux
 def test_scores_keep_the_heads_apart_only_on_several_devices():
     weights = np.zeros((2, 4, 3, 5), np.float32)
-    assert "xf32>) -> tensor<2x5xf32>" in lowered(jp.token_scores, weights)
-    text = lowered(jp.token_scores, on_four_devices(weights, P(None, "devices")))
+    scores = lambda weights: jp.token_scores(weights, implementation="native")
+    assert "xf32>) -> tensor<2x5xf32>" in lowered(scores, weights)
+    text = lowered(scores, on_four_devices(weights, P(None, "devices")))
     assert re.search(r'jax_prune_token_scores.*num_batch_dims = "2".*tensor<2x4x5xf32>', text)
 
 
@@ -93,8 +94,8 @@ def test_the_export_checks_allow_every_cuda_kernel():
         ("sparse_attention-query", "sparse_attention_grad"),
         ("rank_attention-kernel", "rank_attention_grad"),
         ("rank_attention-x", "rank_attention_grad"),
-        ("paddle.fused_token_prune", "take_rows"),
-        ("restore_tokens", "take_rows"),
+        ("paddle.fused_token_prune", "place_rows"),
+        ("restore_tokens", "place_rows"),
     ],
 )
 def test_gradients_take_kernels(name, backward):
@@ -134,6 +135,8 @@ def test_the_default_takes_the_faster_form():
     assert not calls(lambda x: jp.quantile(x, np.linspace(0, 1, 101), 1), (8, 1000))
     assert calls(lambda x: jp.top_k(x, 2**16), (2**22,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
+    assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
+    assert not calls(jp.token_scores, (8, 2, 50, 50))
     pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)
     assert calls(pack, (2**16, 128, 2), (2**16, 128)) == ["pack"]
     assert not calls(pack, (2**16, 128), (2**16, 128))

@@ -77,6 +77,12 @@ void take_rows(const Call& call, cudaStream_t stream) {
   cuda::take_rows(copy, call.tensor("indices", Element::int32(), {copy.rows.size[0]}), stream);
 }
 
+void place_rows(const Call& call, cudaStream_t stream) {
+  const cuda::RowCopy copy = read_row_copy(call);
+  cuda::place_rows(copy, call.tensor("indices", Element::int32(), {copy.x.size[0]}),
+                   call.tensor("places", Element::int32(), {copy.rows.size[0]}), stream);
+}
+
 void prune_tokens(const Call& call, cudaStream_t stream) {
   const cuda::RowCopy copy = read_row_copy(call);
   const int64_t length = copy.x.size[0], k = copy.rows.size[0];

@@ -10,6 +10,7 @@ namespace jax_prune::cuda_handlers {
 void kthvalue(const Call& call, cudaStream_t stream);
 void top_k(const Call& call, cudaStream_t stream);
 void take_rows(const Call& call, cudaStream_t stream);
+void place_rows(const Call& call, cudaStream_t stream);
 void prune_tokens(const Call& call, cudaStream_t stream);
 void match_tokens(const Call& call, cudaStream_t stream);
 void assign_tokens(const Call& call, cudaStream_t stream);

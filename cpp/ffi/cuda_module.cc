@@ -24,6 +24,7 @@ nb::dict handlers() {
   all["kthvalue"] = capsule<kthvalue>();
   all["top_k"] = capsule<top_k>();
   all["take_rows"] = capsule<take_rows>();
+  all["place_rows"] = capsule<place_rows>();
   all["prune_tokens"] = capsule<prune_tokens>();
   all["match_tokens"] = capsule<match_tokens>();
   all["assign_tokens"] = capsule<assign_tokens>();

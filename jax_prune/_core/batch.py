@@ -24,6 +24,12 @@ class Call:
     implementation: str | None
     options: tuple[tuple[str, Any], ...]
 
+    def __post_init__(self) -> None:
+        if self.implementation not in (None, "native", "xla"):
+            raise ValueError(
+                f"implementation must be None, 'native' or 'xla', got {self.implementation!r}"
+            )
+
     def batch_shape(self, operands: Mapping[str, Any]) -> Shape:
         return jnp.broadcast_shapes(*(x.shape[: self.batch_ndim] for x in operands.values()))
 

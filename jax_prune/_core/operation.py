@@ -63,10 +63,6 @@ class Operation:
         **options: Any,
     ) -> Arrays:
         """Binds the primitive. An operand that is None is left out."""
-        if implementation not in (None, "native", "xla"):
-            raise ValueError(
-                f"implementation must be None, 'native' or 'xla', got {implementation!r}"
-            )
         call = Call(batch_ndim, inner_ndim, implementation, tuple(options.items()))
         return self.bind({name: x for name, x in operands.items() if x is not None}, call)
 

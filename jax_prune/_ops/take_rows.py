@@ -16,6 +16,10 @@ from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import as_words, gather, invalid_marker
 
+# What a block of place_rows can check for repeats, and repays reading.
+_MAX_PLACES = 65536
+_MAX_PLACED = 4096
+
 
 def refuse_packed(*, x: ShapeDtypeStruct, **_: Any) -> str | None:
     is_packed = x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8
@@ -45,6 +49,22 @@ def linear_rows(x: Array, indices: Array, call: Call, *, distinct: bool) -> Arra
     return take_rows_op.bind({"x": x, "indices": indices}, call)["rows"]
 
 
+def place_rows(x: Array, indices: Array, length: int, call: Call, *, checks: bool) -> Arrays:
+    """The inverse of a copy by distinct `indices`: the `rows`, and their `places` in `x`.
+
+    With `checks`, a negative or repeated index gives the invalid marker throughout.
+    """
+    call = dataclasses.replace(call, options=(("length", length), ("checks", checks)))
+    sizes = length, indices.shape[-1]
+    if not any(map(jax.export.is_symbolic_dim, sizes)) and (
+        length <= _MAX_PLACES and sizes[1] <= _MAX_PLACED
+    ):
+        return _place_rows_op.bind({"x": x, "indices": indices}, call)
+    found = _find_places_op.bind({"indices": indices}, call)
+    call = dataclasses.replace(call, options=(("distinct", True),))
+    return found | take_rows_op.bind({"x": x, "indices": found["places"]}, call)
+
+
 def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -> Arrays:
     distinct = dict(call.options)["distinct"]
     return {"rows": linear_rows(tangents["x"], operands["indices"], call, distinct=distinct)}
@@ -55,8 +75,7 @@ def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) ->
     length = shape[call.batch_ndim]
     if dict(call.options)["distinct"] and math.prod(shape[call.batch_ndim + 1 :]) != 1:
         # Each row has at most one source, so the transpose is a row copy too.
-        places = invert_indices_op({"indices": indices}, batch_ndim=call.batch_ndim, length=length)
-        gradient = linear_rows(rows, places["places"], call, distinct=True)
+        gradient = place_rows(rows, indices, length, call, checks=False)["rows"]
     else:
         operands = {"rows": rows, "indices": indices}
         gradient = add_rows_op(operands, batch_ndim=call.batch_ndim, length=length)["x"]
@@ -78,10 +97,38 @@ def _add_rows(*, rows: Array, indices: Array, length: int) -> Arrays:
     return {"x": _scatter(rows, indices, length, 0).add(rows, mode="drop")}
 
 
-invert_indices_op = define(
-    "invert_indices",
-    shapes=lambda *, indices, length: {"places": ShapeDtypeStruct((length,), np.int32)},
-    portable=lambda *, indices, length: {"places": invert_indices(indices, length)},
+def _find_places(*, indices: Array, length: int, checks: bool) -> Arrays:
+    places = invert_indices(indices, length)
+    if checks:  # a negative or repeated index fills no place of its own
+        is_lost = (places < indices.shape[0]).sum() != (indices < length).sum()
+        places = jnp.where(is_lost, -1, places)
+    return {"places": places}
+
+
+def _place_rows(*, x: Array, **others: Any) -> Arrays:
+    found = _find_places(**others)
+    return found | {"rows": copy_rows(x, found["places"])}
+
+
+def _placed_shapes(*, length: int, x: Any = None, **_: Any) -> Shapes:
+    rows = {} if x is None else {"rows": ShapeDtypeStruct((length, *x.shape[1:]), x.dtype)}
+    return rows | {"places": ShapeDtypeStruct((length,), np.int32)}
+
+
+def _placed_tangent(_operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
+    return {"rows": linear_rows(tangents["x"], results["places"], call, distinct=True)}
+
+
+_find_places_op = define("find_places", shapes=_placed_shapes, portable=_find_places)
+
+_place_rows_op = define(
+    "place_rows",
+    shapes=_placed_shapes,
+    portable=_place_rows,
+    kernel=Kernel(
+        ("x", "indices", "rows", "places"), attributes=marker_attributes, refuses=refuse_packed
+    ),
+    tangent=_placed_tangent,
 )
 
 add_rows_op = define(

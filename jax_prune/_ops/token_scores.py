@@ -14,6 +14,10 @@ from jax_prune._core.kernel import Kernel
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import sum_dtype
 
+# A block of the kernel sums a band of columns, and needs so many bytes to repay its start and end.
+_BAND_BYTES = 512
+_LEAST_BLOCK_BYTES = 2**17
+
 
 def column_sums(operands: Arrays, batch_ndim: int, implementation: Implementation) -> Array:
     """`[..., keys]`"""
@@ -68,12 +72,28 @@ def _refuses(*, weights: ShapeDtypeStruct, **_: Any) -> str | None:
     return "an example has 2**31 rows of weights or more" if too_many else None
 
 
+def _loses_to_xla(_platform: str, operands: Arrays, call: Call) -> bool:
+    weights = call.examples(operands)["weights"]
+    heads, queries, keys = weights.shape
+    row_bytes = keys * weights.dtype.itemsize
+    mask_shape = operands["mask"].shape if "mask" in operands else (1, 1, 1)
+    varies_by_row = mask_shape[-3:-1] != (1, 1)
+    # The kernel reads such a mask one element at a time.
+    is_askew = varies_by_row and row_bytes % 16 != 0 and mask_shape != operands["weights"].shape
+    return is_askew or heads * queries * min(row_bytes, _BAND_BYTES) < _LEAST_BLOCK_BYTES
+
+
 # weights [heads, queries, keys] give scores [keys]. `mask` is boolean, or additive in the weights'
 # dtype: converting Paddle's masks first would cost a pass over memory.
 token_scores_op = define(
     "token_scores",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(scratch=_scratch, refuses=_refuses, on_many_devices=_on_many_devices),
+    kernel=Kernel(
+        scratch=_scratch,
+        loses_to_xla=_loses_to_xla,
+        refuses=_refuses,
+        on_many_devices=_on_many_devices,
+    ),
     tangent=_tangent,
 )

@@ -60,7 +60,7 @@ def restore_tokens(length, k):
                 row[used] = np.flatnonzero(given < length)
         return (x, indices), expect_batch(x, sources)
 
-    return Case("take_rows", jit(run), draw)
+    return Case("place_rows", jit(run), draw)
 
 
 def scores_from_qk(queries, keys, dtype):
@@ -84,6 +84,8 @@ CASES = {
     "prune_tokens-in_a_block": prune_tokens(3001, 700, True),
     "prune_tokens-in_steps": prune_tokens(4201, 700, True),
     "restore_tokens": restore_tokens(53, 20),
+    "restore_tokens-in_tiles": restore_tokens(9001, 4001),
+    "restore_tokens-in_steps": restore_tokens(9001, 4201),
     "scores_from_qk-one_pass": scores_from_qk(70, 97, jnp.bfloat16),
     "scores_from_qk-two_passes": scores_from_qk(70, 601, jnp.bfloat16),
     "scores_from_qk-few_queries": scores_from_qk(5, 601, jnp.bfloat16),

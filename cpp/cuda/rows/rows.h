@@ -17,6 +17,13 @@ struct RowCopy {
 // rows[i] = x[indices[i]]; the fill for an index past the end, and the marker for a negative one.
 void take_rows(const RowCopy& copy, const Tensor& indices, cudaStream_t stream);
 
+constexpr int kMaxPlaces = 65536;
+
+// The inverse: rows[indices[i]] = x[i]. `places` gets the indices for which take_rows does the
+// same. A negative or repeated index gives the marker in all rows.
+void place_rows(const RowCopy& copy, const Tensor& indices, const Tensor& places,
+                cudaStream_t stream);
+
 constexpr int kMaxPrunedLength = 4096, kMaxRankedTokens = 512;
 
 struct Pruning {
