@@ -19,7 +19,7 @@ def _against(direct: Case, ours: Function, inputs: Any = None, finish: Any = Non
     call = functools.partial(direct.ours, implementation=None)
     peer = dataclasses.replace(jax_peer("direct call", call, *direct.inputs), finish=finish)
     inputs = inputs or direct.inputs
-    return Case(inputs, ours, [peer], direct.floor_us, direct.tolerance)
+    return Case(inputs, ours, [peer], 0, direct.tolerance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mapped(Workload):
         if self.copies:
             pairs = zip(case.inputs, axes, strict=True)
             inputs = [x if axis is None else jnp.stack([x] * self.copies) for x, axis in pairs]
-            case = dataclasses.replace(case, inputs=inputs, floor_us=case.floor_us * self.copies)
+            case = dataclasses.replace(case, inputs=inputs)
 
         def ours(*inputs: Any, **options: Any) -> Any:
             return jax.vmap(functools.partial(case.ours, **options), axes)(*inputs)

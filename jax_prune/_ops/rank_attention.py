@@ -41,7 +41,7 @@ def _portable(*, x: Array, rank_offset: Array, kernel: Array, precision: str) ->
     neighbours = jnp.pad(x, ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)].astype(wide)
     by_rank = jax.vmap(_add_by_rank)(neighbours, jnp.where(is_used, ranks - 1, max_rank))
     every_rank = jnp.arange(1, max_rank + 1, dtype=np.int32)
-    # Multiplying for every own rank and then choosing beats grouping the items, in XLA.
+    # Multiplies for every own rank: grouping the items would copy the kernel for each example.
     products = jnp.einsum(
         "iuf,rufo->iro",
         by_rank.astype(x.dtype),
