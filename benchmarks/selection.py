@@ -33,6 +33,7 @@ from benchmarks.case import (
 )
 
 _LONGEST_GPU_TOP_K = 2048  # beyond, lax.top_k is no faster than the sort that is a peer already
+_LONGEST_JNP_MEDIAN = 2**24  # beyond, jnp.median rounds the rank and picks a neighbour
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,7 +218,7 @@ class Quantile(Selection):
     def tolerance(self) -> float:
         """The value between two neighbours may be rounded in another way."""
         floating = jnp.issubdtype(self.dtype, jnp.floating)
-        return 4 * float(jnp.finfo(self.dtype if floating else jnp.float32).eps)
+        return 2 * float(jnp.finfo(self.dtype if floating else jnp.float32).eps)
 
     def ours(self, x: Array, where: Array | None = None, **options: Any) -> Any:
         return jax_prune.quantile(x, self.q, self.axis, where=where, **options)
@@ -251,5 +252,6 @@ class Median(Quantile):
         return jax_prune.median(x, self.axis, where=where, **options)
 
     def other_peers(self, x: Array) -> Iterator[Peer]:
-        yield from super().other_peers(x)
+        if self.length <= _LONGEST_JNP_MEDIAN:
+            yield jax_peer("jnp.median", partial(jnp.median, axis=self.axis), x)
         yield numpy_peer("np.median", partial(np.median, axis=self.axis), x)

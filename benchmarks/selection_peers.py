@@ -57,7 +57,8 @@ def quantile_by_sort(x: Array, q: float, axis: int) -> Array:
         for place in (math.floor(rank), math.ceil(rank), -1)
     )
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    return jnp.where(jnp.isnan(last), jnp.nan, low + rank % 1 * (high - low)).astype(dtype)
+    between = (1 - rank % 1) * low + rank % 1 * high
+    return jnp.where(jnp.isnan(last), jnp.nan, between).astype(dtype)
 
 
 def mask_by_threshold(x: Array, k: int, axis: int) -> Array:
