@@ -22,6 +22,7 @@ from benchmarks.case import (
     describe_array,
     jax_peer,
     jitted,
+    joined,
     random_array,
     random_padding,
     with_backward,
@@ -89,10 +90,11 @@ class SparseAttention(Workload):
 
     @property
     def label(self) -> str:
-        backward = ", with backward" if self.backward else ""
-        name = self.pattern.name + " for each head" * self.per_head
-        return (
-            f"{name}, {describe_array(self.shape, self.dtype)}{backward}" + ", padded" * self.padded
+        return joined(
+            self.pattern.name + " for each head" * self.per_head,
+            describe_array(self.shape, self.dtype),
+            "with backward" * self.backward,
+            "padded" * self.padded,
         )
 
     def build(self) -> Case:

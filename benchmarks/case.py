@@ -114,6 +114,13 @@ def with_backward(function: Function, count: int, *, takes_cotangent: bool = Fal
     return both
 
 
+def mapped(function: Function, axes: Any = 0) -> Function:
+    """`vmap` of the inputs, which leaves keyword options alone."""
+    return lambda *inputs, **options: jax.vmap(functools.partial(function, **options), axes)(
+        *inputs
+    )
+
+
 def rewrapped(peer: Peer, wrap: Callable[[Function], Function], *more: Any) -> Peer:
     """A JAX peer that runs `wrap` of its function, on its inputs and `more`."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.attention import SparseAttention
-from benchmarks.case import Case, Function, Workload, jax_peer
+from benchmarks.case import Case, Function, Workload, jax_peer, mapped
 from benchmarks.ranking import RankAttention
 from benchmarks.selection import KthValue
 from jax_prune import paddle
@@ -41,11 +41,7 @@ class Mapped(Workload):
             pairs = zip(case.inputs, axes, strict=True)
             inputs = [x if axis is None else jnp.stack([x] * self.copies) for x, axis in pairs]
             case = dataclasses.replace(case, inputs=inputs)
-
-        def ours(*inputs: Any, **options: Any) -> Any:
-            return jax.vmap(functools.partial(case.ours, **options), axes)(*inputs)
-
-        return _against(case, ours)
+        return _against(case, mapped(case.ours, axes))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ from benchmarks.case import (
     describe_array,
     jax_peer,
     joined,
+    mapped,
     random_array,
 )
 from benchmarks.machine import floor_us
@@ -149,7 +150,7 @@ class Packing(Workload):
             ours, peers = follow(ours), {name: follow(f) for name, f in peers.items()}
         if self.vmap:
             source, valid = (self.vmap, *source), np.stack([valid] * self.vmap)
-            ours, peers = _mapped(ours), {name: _mapped(f) for name, f in peers.items()}
+            ours, peers = mapped(ours), {name: mapped(f) for name, f in peers.items()}
 
         inputs = [random_array(source, self.dtype), jnp.asarray(valid)]
         elements = max(self.vmap, 1) * (copied * math.prod(row) + math.prod(result))
@@ -238,7 +239,3 @@ def _weights_in(x: Array) -> Array:
 
 def _normalised(rows: Array) -> Array:
     return jax.nn.standardize(rows.astype(np.float32)).astype(rows.dtype)
-
-
-def _mapped(function: Function) -> Function:
-    return lambda *inputs, **options: jax.vmap(functools.partial(function, **options))(*inputs)
