@@ -66,7 +66,7 @@ def quantile(
     )
 
     count = length if where is None and not jax.export.is_symbolic_dim(length) else None
-    locate, q_form, q_ndim = _read_q(q, count, x.dtype)
+    locate, q_form, q_ndim = _read_q(q, count, x.dtype, not isinstance(x, jax.core.Tracer))
     return _quantile(x, q_form, where, locate, q_ndim, axes, method, bool(keepdims), implementation)
 
 
@@ -91,13 +91,13 @@ def median(
     )
 
 
-def _read_q(q: Any, count: int | None, dtype: np.dtype) -> tuple[Locate, Any, int]:
+def _read_q(q: Any, count: int | None, dtype: np.dtype, is_eager: bool) -> tuple[Locate, Any, int]:
     """How to locate `q` in rows of `count` elements, if that is known; its form; and its ndim."""
     # Python's numbers are remembered here, because `eager.jit` would compile for each of them.
     if type(q) is float:
-        return _remembered_q(q, count, dtype)
+        return _remembered_q(q, count, dtype, is_eager)
     if isinstance(q, list | tuple) and set(map(type, q)) == {float}:
-        return _remembered_q(tuple(q), count, dtype)
+        return _remembered_q(tuple(q), count, dtype, is_eager)
     return _convert_q(q, count, dtype)
 
 
@@ -118,7 +118,14 @@ def _convert_q(q: Any, count: int | None, dtype: np.dtype) -> tuple[Locate, Any,
     return _locate_number, q, q.ndim
 
 
-_remembered_q = functools.lru_cache(_convert_q)
+@functools.lru_cache
+def _remembered_q(
+    q: Any, count: int | None, dtype: np.dtype, is_eager: bool
+) -> tuple[Locate, Any, int]:
+    locate, form, ndim = _convert_q(q, count, dtype)
+    # Copying it to a GPU for each call would take longer than the call.
+    with jax.ensure_compile_time_eval():
+        return locate, jax.device_put(form) if is_eager else form, ndim
 
 
 def _result_dtype(dtype: np.dtype) -> np.dtype:

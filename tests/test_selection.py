@@ -8,9 +8,10 @@ import pytest
 
 import jax_prune as jp
 from jax_prune._ops.select import kthvalue_op, top_k_op
+from jax_prune.selection import select
 from tests import references
 from tests.rows import hard_rows, random_row
-from tests.support import FLOATS, assert_same_bits, implementations, normal
+from tests.support import FLOATS, assert_same_bits, implementations, normal, wide
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
@@ -95,6 +96,7 @@ def test_a_bit_that_only_one_element_has(rng, dtype, implementation):
     ("length", "k", "dtype"),
     [(200, k, np.float32) for k in (0, 1, 9, 64, 65, 200)]
     + [(250, k, np.float32) for k in (1, 100, 250)]
+    + [(n, n // 2, dtype) for n in (1000, 2048) for dtype in ONE_OF_EACH_WIDTH]
     + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 3000)]
     + [(20000, k, np.float32) for k in (8192, 8193, 9217, 20000)]
     + [(9000, 4096, np.float64), (9000, 4097, np.float64), (40000, 19000, np.int8)]
@@ -115,7 +117,7 @@ def test_every_k(rng, length, k, dtype, implementation):
     ("rows", "length", "k"),
     [(11, n, k) for n, k in [(1, 1), (128, 8), (128, 9), (129, 2), (4096, 2), (4097, 1), (65, 32)]]
     + [(11, n, k) for n, k in [(1000, 100), (2048, 3), (2049, 128), (16384, 64), (16385, 1)]]
-    + [(700, 777, 12), (700, 120, 100), (11, 300_001, 1)],
+    + [(700, 777, 12), (700, 120, 100), (11, 300_001, 1), (1, 5120, 4000), (2, 2000, 900)],
 )
 def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementation):
     x = np.resize(hard_rows(rng, length, dtype), (rows, length))
@@ -123,6 +125,38 @@ def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementa
     check_top_k(x, k, implementation=implementation)
     check_top_k(x.T, k, 0, largest=False, where=where.T, implementation=implementation)
     check_kthvalue(x, k, where=where, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize(
+    ("rows", "length"),
+    [
+        (11, 257),
+        (11, 4096),
+        (11, 4097),
+        (11, 8192),
+        (11, 8193),
+        (300, 1999),
+        (2049, 300),
+        (11, 3),
+        (700, 64),
+    ],
+)
+def test_any_rank_and_the_next(rng, rows, length, dtype, implementation):
+    """Up to a size of the input, a block holds each long row, and short ones are sorted."""
+    x = np.resize(hard_rows(rng, length, dtype), (rows, length))
+    where = rng.random(x.shape) < np.linspace(1, 0, rows)[:, None] ** 2
+    counts = where.sum(1)
+    ranks = np.where(np.arange(rows) % 3, rng.integers(0, counts + 2), counts).astype(np.int32)
+    order = references.padded_order(x, 1, where=where)
+    expected = np.take_along_axis(order, np.minimum(ranks[:, None] + [-1, 0], length), 1)
+    has_nan = (np.isnan(wide(x)) & where).any(1)
+    expected[(ranks == 0) | has_nan] = length
+    options = {"k": 0, "largest": False, "with_next": True}
+    found, _ = select(kthvalue_op, x, where, ranks, 1, implementation, **options)
+    assert_same_bits(found.indices, expected)
+    check_kthvalue(x.T, jnp.asarray(ranks), 0, largest=True, implementation=implementation)
 
 
 @every

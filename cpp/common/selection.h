@@ -74,12 +74,12 @@ class Results {
     write(place, static_cast<Bits>(selection_.filler), selection_.length);
   }
 
- private:
   HOST_DEVICE void write(uint32_t place, Bits value, int32_t index) const {
     values_[place * selection_.values.stride[0]] = value;
     indices_[place * selection_.indices.stride[0]] = index;
   }
 
+ private:
   const SelectionOn<View>& selection_;
   const Bits* x_;
   Bits* values_;

@@ -65,13 +65,16 @@ def top_k(rows, length, k, order="value", **options):
 
 
 CASES = {
-    "ranks-few_elements": ranks(7, 53),
-    "ranks-short_rows": ranks(250, 301, draws=6),
-    "ranks-block_rows": ranks(3, 5003),
+    "ranks-sorted_rows": ranks(7, 53),
+    "ranks-few_elements": ranks(3, 153),
+    "ranks-short_rows": ranks(2100, 77, draws=4),
+    "ranks-held_rank": ranks(3, 5003),
+    "ranks-block_rows": ranks(3, 16_411, draws=12),
     "ranks-long_rows": ranks(2, 40_001, draws=12),
     "ranks-byte_rows": ranks(2, 140_001, np.int8, draws=6, is_large=True),
     "ranks-sift": ranks(2, 530_001, draws=6, is_large=True),
     "top_k-tournament": top_k(7, 53, 4),
+    "top_k-sorted_rows": top_k(30, 301, 150),
     "top_k-held_rows": top_k(3, 3001, 40),
     "top_k-screen": top_k(2, 40_001, 50, draws=12),
     "top_k-many_winners": top_k(2, 20_001, 9001, draws=12),

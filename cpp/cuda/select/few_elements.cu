@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * row_threads >= length) continue;
       entries[first + i * row_threads] = loaded[i];
-      tally += loaded[i].is_end() ? 1 : (loaded[i].key == KeyCodec<Bits>::kMaxKey) << 16;
+      tally += loaded[i].is_end() + (is_last_key<Bits>(loaded[i]) << 16);
     }
   }
   if (tally) atomicAdd(&tallies[block_row], tally);
@@ -81,7 +81,7 @@ void select_by_counting(const Selection& selection, cudaStream_t stream) {
   const int64_t slots = std::max<int64_t>(selection.length, selection.width());
   // Listing the winners by index takes a second count, for which one block must hold the row.
   const int log_most_helpers =
-      selection.goal == Goal::kTopByIndex ? kLogThreads - ceil_log2(slots) : 5;
+      selection.goal == Goal::kTopByIndex ? kLogThreads - ceil_log2(slots) : 4;
   CountingShape shape;
   shape.log_helpers =
       std::max(0, std::min({ceil_log2(ceil_div(slots, kComparisonsPerThread)), log_most_helpers,

@@ -55,12 +55,13 @@ struct SiftPlan {
 };
 
 // The longest row for counting, and the longest whose winners it can list by index.
-constexpr int kMaxCountedLength = 2048, kMaxCountedByIndex = 256;
+constexpr int kMaxCountedLength = 5120, kMaxCountedByIndex = 256;
 
 // The elements of each warp in a tournament. A row may have 32 warps, and as many winners.
 constexpr int kTournamentWarpLength = 128;
 
-constexpr int kMaxHeldLength = 16384;
+// The longest rows that a block holds in registers: for their first ranks, for any one, to sort.
+constexpr int kMaxHeldLength = 16384, kMaxHeldRankLength = 8192, kMaxSortedLength = 2048;
 
 // The most slots that a warp's lanes sort, and the greatest k that one block does.
 constexpr int kMaxShortLength = 1024;
@@ -85,8 +86,10 @@ inline int log_teams(const Selection& selection) {
 // The slots that a row takes in tiles: its length, and what alignment may put in front.
 int64_t row_slots(const Selection& selection);
 
-// These three need tensors that suit a SmallTensor.
+// These five need tensors that suit a SmallTensor.
 void select_by_counting(const Selection& selection, cudaStream_t stream);
+void select_by_sorting(const Selection& selection, cudaStream_t stream);
+void select_held_rank(const Selection& selection, cudaStream_t stream);
 void select_held_rows(const Selection& selection, cudaStream_t stream);
 void select_by_tournament(const Selection& selection, cudaStream_t stream);
 

@@ -13,8 +13,13 @@ namespace {
 struct Tuning {
   // Comparing each element with its whole row pays while the GPU has threads to spare.
   static constexpr int kMaxCountedElements = 1 << 16, kMaxComparisons = 1 << 22;
-  // Listing many winners in order costs other kernels more, and counting nothing.
-  static constexpr int kManyCountedWinners = 32, kSlackIfMany = 4;
+  // Other kernels list many winners slowly, and find a single rank fast.
+  static constexpr int kMaxCountedIfMany = kMaxCountedLength, kMaxComparisonsForRank = 1 << 19;
+
+  // Sorting whole rows, in slots of all rows: for winners of 4 bytes or more, and for one rank of
+  // short rows. Up to a length, it pays at any size if a large share of the row wins.
+  static constexpr int kMaxSortedSlots = 1 << 18, kMaxSortedSlotsForRank = 1 << 17;
+  static constexpr int kSortedLengthForRank = 64, kSortedLengthIfMany = 256;
 
   // Each warp of a tournament takes k rounds, and so many more to load and sort.
   static constexpr int kMaxTournamentRounds = 1 << 16, kRoundsToLoad = 8;
@@ -22,6 +27,9 @@ struct Tuning {
 
   // A block holds each row of a small input. Its comparisons grow with the square of k.
   static constexpr int kMinHeldLength = 65, kMaxHeldElements = 5 << 19, kMaxHeldSquares = 5 << 19;
+
+  // A block holds each row of a small input, to find any one rank.
+  static constexpr int kMaxHeldRankRows = 2048, kMaxHeldRankElements = 1 << 20;
 
   // Lanes sort rows up to this length, and longer ones if there are few or k is small.
   static constexpr int kShortLength = 512, kFewShortRows = 512;
@@ -171,20 +179,40 @@ bool suits_tournament(const Selection& selection) {
 }
 
 bool suits_holding(const Selection& selection) {
-  return wants_first_ranks(selection, std::min(kMaxShortlistK, selection.length / 2)) &&
+  return wants_first_ranks(selection, std::min(kMaxShortlistK, selection.length / 6)) &&
          selection.length >= Tuning::kMinHeldLength && selection.length <= kMaxHeldLength &&
          selection.rows * selection.length <= Tuning::kMaxHeldElements &&
          selection.rows << 2 * ceil_log2(std::max(selection.k, 16)) <= Tuning::kMaxHeldSquares;
 }
 
+bool suits_held_rank(const Selection& selection) {
+  return !selection.is_top_k() && selection.length <= kMaxHeldRankLength &&
+         selection.length > Tuning::kSortedLengthForRank &&
+         selection.rows <= Tuning::kMaxHeldRankRows &&
+         selection.rows * selection.length <= Tuning::kMaxHeldRankElements;
+}
+
 bool suits_counting(const Selection& selection) {
   if (selection.goal == Goal::kTopByIndex && selection.length > kMaxCountedByIndex) return false;
-  const bool has_many =
-      selection.goal == Goal::kTopByValue && selection.k > Tuning::kManyCountedWinners;
-  const int64_t elements =
-      selection.rows * selection.length / (has_many ? Tuning::kSlackIfMany : 1);
-  return elements <= Tuning::kMaxCountedElements && selection.length <= kMaxCountedLength &&
-         elements * selection.length <= Tuning::kMaxComparisons;
+  const int64_t elements = selection.rows * selection.length;
+  if (selection.goal == Goal::kTopByValue && selection.k > kFewRanks) {
+    return elements <= Tuning::kMaxCountedIfMany;
+  }
+  const int most = selection.is_top_k() ? Tuning::kMaxComparisons : Tuning::kMaxComparisonsForRank;
+  return elements <= Tuning::kMaxCountedElements && elements * selection.length <= most;
+}
+
+bool suits_sorting(const Selection& selection) {
+  const int64_t slots = selection.rows << ceil_log2(selection.length);
+  if (!selection.is_top_k()) {
+    return selection.length <= Tuning::kSortedLengthForRank &&
+           slots <= Tuning::kMaxSortedSlotsForRank;
+  }
+  const bool are_many =
+      selection.length <= Tuning::kSortedLengthIfMany && 3 * selection.k >= selection.length;
+  return selection.goal == Goal::kTopByValue && selection.k > kFewRanks &&
+         selection.length <= kMaxSortedLength &&
+         (are_many || slots <= Tuning::kMaxSortedSlots << (selection.x.itemsize <= 2));
 }
 
 bool suits_short_rows(const Selection& selection) {
@@ -200,7 +228,12 @@ void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_
   if (is_small(selection)) {
     if (suits_tournament(selection)) return select_by_tournament(selection, stream);
     if (suits_holding(selection)) return select_held_rows(selection, stream);
-    if (suits_counting(selection)) return select_by_counting(selection, stream);
+    const bool sorts = suits_sorting(selection);
+    if (suits_counting(selection) && (selection.is_top_k() || !sorts)) {
+      return select_by_counting(selection, stream);
+    }
+    if (sorts) return select_by_sorting(selection, stream);
+    if (suits_held_rank(selection)) return select_held_rank(selection, stream);
   }
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
   const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,

@@ -1,6 +1,6 @@
 // Short rows: a few lanes hold a row in registers and sort its keys, whatever the data.
+#include "cuda/select/bitonic.cuh"
 #include "cuda/select/plan.h"
-#include "cuda/select/sort.cuh"
 #include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {
@@ -8,44 +8,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Sorts the first N items, which rise and then fall or are a rotation of that.
-template <int N, class Key, int kItems>
-__device__ void sort_bitonic(Vector<Key, kItems>& keys) {
-#pragma unroll
-  for (int gap = N / 2; gap >= 1; gap /= 2) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (!(i & gap)) put_in_order(keys[i], keys[i + gap]);
-    }
-  }
-}
-
-// Compares the first N items with those of the lane `distance` away, and keeps one side.
-template <int N, bool kMirrored, class Key, int kItems>
-__device__ void exchange(Vector<Key, kItems>& keys, int distance, bool keeps_greater) {
-  Vector<Key, N> theirs;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    theirs[i] = __shfl_xor_sync(kAllLanes, keys[kMirrored ? N - 1 - i : i], distance);
-  }
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    keys[i] = keeps_greater ? max(keys[i], theirs[i]) : min(keys[i], theirs[i]);
-  }
-}
-
-// Leaves rank r of the row in item r % kItems of lane r / kItems.
-template <class Key, int kItems>
-__device__ void sort_row(Vector<Key, kItems>& keys, int lanes) {
-  sort_registers(keys);
-  for (int half = 1; half < lanes; half *= 2) {
-    exchange<kItems, true>(keys, 2 * half - 1, lane() & half);
-    for (int gap = half / 2; gap >= 1; gap /= 2) exchange<kItems, false>(keys, gap, lane() & gap);
-    sort_bitonic<kItems>(keys);
-  }
-}
-
-// The same for the first kFewRanks ranks alone, at half the cost.
+// Gives every lane of the row its first kFewRanks ranks, at half the cost of a whole sort.
 template <class Key, int kItems>
 __device__ void sort_first_ranks(Vector<Key, kItems>& keys, int lanes) {
   sort_registers(keys);
@@ -106,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
 
   Vector<Key, kItems> sorted = tile.keys;
   lose_invalid(sorted, tile.valid);
-  kOnlyFirstRanks ? sort_first_ranks(sorted, lanes) : sort_row(sorted, lanes);
+  kOnlyFirstRanks ? sort_first_ranks(sorted, lanes) : sort_across_threads<false>(sorted, lanes);
   const auto winners_up_to = [&](uint32_t rank) {
     const uint32_t slot = min(rank, static_cast<uint32_t>(lanes * kItems - 1));
     Key key = item_at<kOnlyFirstRanks ? kFewRanks : kItems>(sorted, slot);

@@ -12,6 +12,12 @@ inline SmallSelection as_small(const Selection& s) {
   return {s, s.x, s.values, s.indices, s.where, s.ranks};
 }
 
+// Among floats in rising order, whether it is a NaN.
+template <class Bits>
+__device__ bool is_last_key(Entry<KeyOf<Bits>> entry) {
+  return !entry.is_end() && entry.key == KeyCodec<Bits>::kMaxKey;
+}
+
 // N entries of a row, at `index_of(i)`. Those that the row lacks or `where` excludes are the end.
 template <class Bits, int N, class IndexOf>
 __device__ Vector<Entry<KeyOf<Bits>>, N> load_entries(const SmallSelection& s, uint32_t row,
