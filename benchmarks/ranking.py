@@ -72,8 +72,8 @@ class RankOffsets(Workload):
         peers = [jax_peer("jnp.unique and scatter", self.in_jax, *inputs)]
         return Case(inputs, self.ours, peers, floor_us(table.nbytes + 8 * self.items))
 
-    def ours(self, page_ids: Array, ranks: Array, **_: Any) -> Array:
-        return jax_prune.rank_offsets(page_ids, ranks, max_rank=self.ranks)
+    def ours(self, page_ids: Array, ranks: Array, **options: Any) -> Array:
+        return jax_prune.rank_offsets(page_ids, ranks, max_rank=self.ranks, **options)
 
     def in_jax(self, page_ids: Array, ranks: Array) -> Array:
         pages = jnp.unique(page_ids, return_inverse=True, size=self.items)[1]

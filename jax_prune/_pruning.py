@@ -16,9 +16,8 @@ from jax_prune._ops.elements import order_keys
 from jax_prune._ops.take_rows import linear_rows, marker_attributes, refuse_packed, take_rows_op
 from jax_prune.selection import top_k, top_k_mask
 
-# What a block of the kernel can choose among, and can order by score.
+# What a block of the kernel can choose among.
 _MAX_LENGTH = 4096
-_MAX_RANKED = 512
 
 
 def take_tokens(x: Array, indices: Array, axis: int, implementation: Implementation) -> Array:
@@ -42,9 +41,7 @@ def prune(
     """
     scores, k = operands["scores"], options["k"]
     sizes = scores.shape[axis], k
-    fits_a_block = not any(map(jax.export.is_symbolic_dim, sizes)) and (
-        sizes[0] <= _MAX_LENGTH and (options["keep_order"] or k <= _MAX_RANKED)
-    )
+    fits_a_block = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] <= _MAX_LENGTH
     if implementation == "xla" or scores.dtype != np.float32 or not fits_a_block:
         return _in_steps(axis=axis, implementation=implementation, **options, **operands)
     last = scores.ndim - 1
@@ -53,6 +50,7 @@ def prune(
         batch_ndim=last,
         inner_ndim=last - axis,
         implementation=implementation,
+        is_native=implementation == "native",
         **options,
     )
     return {name: jnp.moveaxis(x, last, axis) for name, x in results.items()}
@@ -77,8 +75,8 @@ def _in_steps(
     k: int,
     keep_first: bool,
     keep_order: bool,
-    axis: int = 0,
-    implementation: Implementation = None,
+    axis: int,
+    implementation: Implementation,
 ) -> Arrays:
     scores, mask, keep = sharding.whole((scores, mask, keep), axis)
     length = scores.shape[axis]
@@ -98,6 +96,10 @@ def _in_steps(
     return {"rows": rows, "indices": indices, "in_use": indices < length}
 
 
+def _portable(*, is_native: bool, **arguments: Any) -> Arrays:
+    return _in_steps(axis=0, implementation="native" if is_native else None, **arguments)
+
+
 def _shapes(*, x: ShapeDtypeStruct, k: int, **_: Any) -> Shapes:
     return {
         "rows": ShapeDtypeStruct((k, *x.shape[1:]), x.dtype),
@@ -114,10 +116,11 @@ def _tangent(_operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -
 _prune_tokens_op = define(
     "prune_tokens",
     shapes=_shapes,
-    portable=_in_steps,
+    portable=_portable,
     kernel=Kernel(
         ("x", "scores", "mask", "keep", "rows", "indices", "in_use"),
         attributes=marker_attributes,
+        covers=lambda platform, **_: platform == "cuda",  # elsewhere, the steps take their own
         refuses=refuse_packed,
     ),
     tangent=_tangent,

@@ -39,6 +39,7 @@ def merge_tokens(
     sizes: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     keep_first: bool = True,
+    precision: lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Merged:
     """Merges the most similar tokens of each row until at most `k` are left.
@@ -54,6 +55,7 @@ def merge_tokens(
         of the merge before.
       mask: broadcasts to `[..., seq]`; zero for padding.
       keep_first: leave each row's first valid token as it is.
+      precision: of the cosines, as in `jnp.matmul`; None is TF32 for float32 on a GPU.
       implementation: "native", "xla", or None for the faster.
 
     Returns:
@@ -76,10 +78,11 @@ def merge_tokens(
         used = sizes if mask is None else np.where(mask, sizes, 0)
         if (used < 0).any():
             raise ValueError(f"sizes must not be negative, got {used[used < 0][0]}")
-    return _merge_tokens(x, metric, sizes, mask, k, bool(keep_first), implementation)
+    options = bool(keep_first), args.precision(precision), implementation
+    return _merge_tokens(x, metric, sizes, mask, k, *options)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _merge_tokens(
     x: Any,
     metric: Array,
@@ -87,12 +90,13 @@ def _merge_tokens(
     mask: Array | None,
     k: int,
     keep_first: bool,
+    precision: str,
     implementation: Implementation,
 ) -> Merged:
     axis, length = metric.ndim - 2, metric.shape[-2]
     sizes, mask = args.with_ndim(sizes, axis + 1), args.to_bool(mask, axis + 1)
     x, metric, sizes, mask = sharding.alike((x, metric, sizes, mask), range(axis))
-    plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, implementation)
+    plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, precision, implementation)
 
     sizes = sizes.astype(sum_dtype(metric.dtype))
     sizes = jnp.broadcast_to(jnp.where(sizes < 0, np.nan, sizes), (*sizes.shape[:-1], length))
@@ -113,14 +117,20 @@ def _merge_tokens(
 
 
 def _plan(
-    metric: Array, mask: Array | None, k: int, keep_first: bool, implementation: Implementation
+    metric: Array,
+    mask: Array | None,
+    k: int,
+    keep_first: bool,
+    precision: str,
+    implementation: Implementation,
 ) -> Arrays:
     axis, length = metric.ndim - 2, metric.shape[-2]
     options: dict[str, Any] = {"batch_ndim": axis, "implementation": implementation}
     if mask is not None:
         mask = jnp.broadcast_to(mask, (*mask.shape[:-1], length))
     dealt = deal_tokens_op({"metric": metric, "mask": mask}, **options)
-    matches = match_tokens_op({name: dealt[name] for name in ("metric", "norms")}, **options)
+    compared = {name: dealt[name] for name in ("metric", "norms")}
+    matches = match_tokens_op(compared, precision=precision, **options)
     turns = args.with_ndim(jnp.arange(0, length, 2, np.int32), axis + 1)
     may_move = turns >= int(keep_first)
     if mask is not None:

@@ -80,7 +80,9 @@ def _rank_attention(
 
 
 @eager.jit
-def rank_offsets(page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int) -> Array:
+def rank_offsets(
+    page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int, implementation: Implementation = None
+) -> Array:
     """The table for `rank_attention`, in which the items of a page see each other and themselves.
 
     Rank `u` goes in slot `u - 1`. Of two items with one page and rank, all see the later one.
@@ -89,6 +91,7 @@ def rank_offsets(page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int) -> Arr
       page_ids: `[..., items]`, any integers, in any order.
       ranks: `[..., items]`. An item ranked outside `1..max_rank` sees nothing and is not seen.
       max_rank: the `R` of `rank_attention`; a static int.
+      implementation: "native", "xla", or None for the faster.
 
     Returns:
       `[..., items, 2 * max_rank + 1]` in int32, with -1 for all that is absent.
@@ -99,14 +102,19 @@ def rank_offsets(page_ids: ArrayLike, ranks: ArrayLike, *, max_rank: int) -> Arr
     if ranks.shape[-1] != page_ids.shape[-1]:
         raise ValueError(f"ranks must have shape [..., {page_ids.shape[-1]}], got {ranks.shape}")
     args.broadcast_shapes(page_ids=page_ids.shape[:-1], ranks=ranks.shape[:-1])
-    return _rank_offsets(page_ids, ranks, args.static_int("max_rank", max_rank, 0, 2**30 - 1))
+    max_rank = args.static_int("max_rank", max_rank, 0, 2**30 - 1)
+    return _rank_offsets(page_ids, ranks, max_rank, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _rank_offsets(page_ids: Array, ranks: Array, max_rank: int) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rank_offsets(
+    page_ids: Array, ranks: Array, max_rank: int, implementation: Implementation
+) -> Array:
     ndim = max(page_ids.ndim, ranks.ndim)
     operands = {
         "page_ids": args.with_ndim(page_ids, ndim),
         "ranks": args.with_ndim(args.to_int32(ranks), ndim),
     }
-    return rank_offsets_op(operands, batch_ndim=ndim - 1, max_rank=max_rank)["table"]
+    return rank_offsets_op(
+        operands, batch_ndim=ndim - 1, implementation=implementation, max_rank=max_rank
+    )["table"]

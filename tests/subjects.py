@@ -105,7 +105,7 @@ def _score(x, other, how):
 
 
 def _merge(x, other, how):
-    return jp.merge_tokens(x, other[0], 6, mask=other[1], implementation=how)
+    return jp.merge_tokens(x, other[0], 6, mask=other[1], implementation=how, **EXACT)
 
 
 def _attend_with_constant(x, query, how):
@@ -358,10 +358,11 @@ SUBJECTS = {
         (ONLY_X,),
     ),
     "rank_offsets": Subject(
-        lambda pages, ranks, _: jp.rank_offsets(pages, ranks, max_rank=2),
+        lambda pages, ranks, how: jp.rank_offsets(pages, ranks, max_rank=2, implementation=how),
         integers(0, 3, SEQ),
         integers(0, 4, SEQ),
-        direct=(BOTH,),
+        ("rank_offsets",),
+        (BOTH,),
     ),
     "paddle.fused_token_prune": Subject(
         _batch_is_optional(_paddle_prune),

@@ -91,7 +91,29 @@ def test_masks_and_nan_in_padding(rng, mask_shape, way):
     check(arrays, pattern_of(dense), allowed, poisoned, **options)
 
     weights = jp.sparse_attention_weights(*poisoned[:2], pattern_of(dense), **options)
-    assert_close(weights, references.attention(*arrays[:3], allowed)[1][..., dense])
+    assert_close_in(way, weights, references.attention(*arrays[:3], allowed)[1][..., dense])
+
+
+@every
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [(np.float16, 24), (jnp.bfloat16, 64), (jnp.bfloat16, 200), (np.float32, 8), (np.float32, 96)],
+)
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_weights_of_rows_that_span_many_tiles(rng, dtype, dim, has_masks, way):
+    """The masks drop whole tiles, whose pairs still have their places."""
+    dense = rng.random((150, 700)) < np.geomspace(1, 0.001, 150)[:, None]
+    query, key = draw(rng, 150, 700, dims=(dim, 1), dtype=dtype)[:2]
+    allowed, options = dense, way
+    if has_masks:
+        key_mask = np.arange(700) // [[150], [40]] % 2 == 1
+        allowed = dense & key_mask[:, None, None] & np.tri(150, 700, 400, bool)
+        options = way | {"key_mask": key_mask, "is_causal": True, "query_offset": 400}
+    weights = jp.sparse_attention_weights(query, key, pattern_of(dense), **options)
+    expected = references.attention(query, key, key, allowed)[1][..., dense]
+    np.testing.assert_array_equal(wide(weights)[expected == 0], 0)
+    eps = max(float(jnp.finfo(dtype).eps), 4 * TF32_EPS)
+    np.testing.assert_allclose(wide(weights), expected, rtol=eps, atol=1e-7)
 
 
 def band(length, reach):

@@ -74,10 +74,15 @@ def test_scores_keep_the_heads_apart_only_on_several_devices():
 @on_linux
 def test_the_export_checks_allow_every_cuda_kernel():
     used = [subject for subject in SUBJECTS.values() if subject.kernels]
-    everything = lambda pairs: [
-        with_gradient(jax.vmap(subject.bound("native")))(*pair)
-        for subject, pair in zip(used, pairs, strict=True)
-    ]
+    # The subject for scores asks for a precision at which its gradient has no kernel.
+    scores = lambda x: jp.token_scores_from_qk(x, x, implementation="native").std()
+    everything = lambda pairs: (
+        [jax.grad(scores)(np.ones((9, 2, 8), np.float32))]
+        + [
+            with_gradient(jax.vmap(subject.bound("native")))(*pair)
+            for subject, pair in zip(used, pairs, strict=True)
+        ]
+    )
     (batch,) = jax.export.symbolic_shape("batch")
     symbolic = lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype)
     export = jax.export.export(
@@ -95,13 +100,22 @@ def test_the_export_checks_allow_every_cuda_kernel():
         ("rank_attention-kernel", "rank_attention_grad"),
         ("rank_attention-x", "rank_attention_grad"),
         ("paddle.fused_token_prune", "place_rows"),
-        ("restore_tokens", "place_rows"),
+        ("restore_tokens", "take_rows"),
     ],
 )
 def test_gradients_take_kernels(name, backward):
     subject = SUBJECTS[name]
     text = lowered(with_gradient(subject.bound("native")), *subject.arguments())
     assert custom_calls(text) == sorted([*subject.kernels, backward])
+
+
+@on_linux
+@pytest.mark.parametrize(("precision", "has_kernel"), [("default", True), ("highest", False)])
+def test_the_gradient_of_scores_takes_its_kernel_on_tensor_cores(precision, has_kernel):
+    x = np.zeros((9, 2, 8), np.float32)
+    scores = lambda x: jp.token_scores_from_qk(x, x, precision=precision, implementation="native")
+    text = lowered(jax.grad(lambda x: scores(x).std()), x)
+    assert ("token_scores_from_qk_grad" in custom_calls(text)) == has_kernel
 
 
 @on_linux

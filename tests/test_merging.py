@@ -5,12 +5,21 @@ import pytest
 
 import jax_prune as jp
 from tests import references
-from tests.support import FLOATS, assert_close, assert_same_bits, implementations, normal, wide
+from tests.support import (
+    FLOATS,
+    TF32_EPS,
+    assert_close,
+    assert_same_bits,
+    implementations,
+    normal,
+    wide,
+)
 
 every = implementations("mean_tokens")
 
 
 def check(x, metric, k, sizes=None, mask=None, keep_first=True, **options):
+    options["precision"] = "highest"
     found = jp.merge_tokens(x, metric, k, sizes=sizes, mask=mask, keep_first=keep_first, **options)
     sizes, mask = (np.broadcast_to(1 if a is None else a, metric.shape[:-1]) for a in (sizes, mask))
     assert (found.tokens.dtype, found.assignment.dtype) == (x.dtype, np.int32)
@@ -31,6 +40,17 @@ def check(x, metric, k, sizes=None, mask=None, keep_first=True, **options):
 def test_dtypes(rng, dtype, keep_first, implementation):
     x, metric = normal(rng, (2, 197, 3, 5), dtype), normal(rng, (2, 197, 16), dtype)
     check(x, metric, 138, keep_first=keep_first, implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("dim", [7, 100])
+def test_the_default_precision_finds_matches_within_its_rounding(rng, dim, implementation):
+    metric = normal(rng, (601, dim))
+    found = jp.merge_tokens(metric, metric, 301, implementation=implementation).assignment
+    units = wide(metric) / np.linalg.norm(metric, axis=1, keepdims=True)
+    cosines = units[2::2] @ units[1::2].T
+    joined = cosines[np.asarray(found[2::2, None] == found[None, 1::2])]
+    np.testing.assert_allclose(joined, cosines.max(1), rtol=0, atol=2 * TF32_EPS)
 
 
 @every

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,56 @@ from tests import references
 from tests.support import assert_same_bits, implementations, normal
 
 every = implementations("pack")
+
+
+@every
+@pytest.mark.parametrize("batch", [1, 7, 32])
+@pytest.mark.parametrize("wrong", [None, -1, 901])
+def test_a_few_long_sequences_with_empty_ones_between(rng, batch, wrong, implementation):
+    """A tile of the kernels spans several of them. A wrong length spoils what it does in XLA."""
+    lengths = rng.choice([0, 0, 1, 3, 450, 900], batch)
+    lengths[batch // 2] = wrong or 700
+    x = normal(rng, (batch, 900, 5))
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def there_and_back(x, lengths, how):
+        packed = jp.pack(x, lengths, size=batch * 800, implementation=how)
+        return packed, jp.unpack(packed.tokens, lengths, 900, implementation=how)
+
+    found = there_and_back(x, lengths, implementation)
+    jax.tree.map(np.testing.assert_array_equal, found, there_and_back(x, lengths, "xla"))
+    if not wrong:
+        valid = np.arange(900) < lengths[:, None]
+        np.testing.assert_array_equal(found[0].tokens[: valid.sum()], x[valid])
+        np.testing.assert_array_equal(found[1], np.where(valid[..., None], x, 0))
+
+
+@every
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [
+        (np.uint8, 257),
+        (np.int8, 40_003),
+        (np.float16, 129),
+        (np.float16, 2573),
+        (np.float32, 65),
+        (np.float32, 130),
+    ],
+)
+def test_wide_rows_that_begin_anywhere_in_a_vector(rng, dtype, width, implementation):
+    """Only many such rows are stored in vectors. The tokens run out, which gives the marker."""
+    batch = 1_200_000 // (3 * width) + 1
+    mask = rng.random((batch, 3)) < 0.7
+    tokens = rng.integers(1, 100, (mask.sum(), width)).astype(dtype)
+    options = {"fill_value": 101, "implementation": implementation}
+    found = jax.jit(lambda tokens, mask: jp.unpack(tokens, mask, **options))(tokens[:-2], mask)
+    expected = np.full((batch, 3, width), 101, dtype)
+    tokens[-2:] = np.asarray(jnp.take(jnp.zeros(1, dtype), 1, mode="fill"))
+    expected[mask] = tokens
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(jp.pack(found, mask, **options).tokens, tokens)
+
+
 either_form = pytest.mark.parametrize("form", ["lengths", "mask"])
 BAD = -(2**31)
 

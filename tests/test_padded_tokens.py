@@ -33,7 +33,7 @@ def scores_from_weights(query, key, mask, is_causal, **options):
     return jp.token_scores(weights, mask=mask[:, None, None], query_mask=mask, **options)
 
 
-@implementations("take_rows")
+@implementations("token_scores")
 @amounts
 @pytest.mark.parametrize("score", [scores_from_qk, scores_from_weights])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -53,7 +53,7 @@ def test_pruning(rng, per_head, is_causal, score, paddings, implementation):
         assert_same_bits(found.tokens[row], alone.tokens[0])
 
 
-@implementations("take_rows")
+@implementations("mean_tokens")
 @amounts
 @pytest.mark.parametrize("keep_first", [False, True])
 def test_merging(rng, keep_first, paddings, implementation):

@@ -206,7 +206,7 @@ class TestSparseAttention:
         assert_close(softmax, weights.reshape(-1 if form in ("flat", "traced") else (6, 15)))
 
 
-@implementations("rebuild_padding")
+@implementations("rebuild_by_offsets")
 class TestRebuildPadding:
     @pytest.mark.parametrize("mode", ["plain", "speculative"])
     def test_every_kind_of_slot(self, rng, mode, implementation):

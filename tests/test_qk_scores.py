@@ -220,20 +220,55 @@ def test_empty_sizes(rng, sizes, implementation):
         assert_close(gradient, np.zeros(x.shape))
 
 
+def check_gradients(rng, arrays, masks, size=1.0, **ways):
+    lengths = [x.shape[-3] for x in arrays]
+    options = masks_named(rng, masks, *lengths)
+    scores = lambda *arrays: jp.token_scores_from_qk(*arrays, per_head=True, **ways, **options)
+    found, pull = jax.vjp(scores, *poisoned(arrays, options))
+    d_scores = normal(rng, found.shape, found.dtype) * found.dtype.type(size)
+    expected = references.qk_scores_gradients(*arrays, allowed_by(*lengths, **options), d_scores)
+    is_tf32 = eps_of(arrays[0].dtype, ways["precision"])
+    for gradient, exact in zip(pull(d_scores), expected, strict=True):
+        assert gradient.dtype == arrays[0].dtype
+        roundings = 1 if gradient.dtype.itemsize == 2 else 4 if is_tf32 else 32
+        assert_close(gradient, exact, roundings=roundings, eps=is_tf32 and TF32_EPS)
+
+
 @every
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("masks", ["none", "all"])
 def test_gradients(rng, dtype, masks, implementation):
     arrays = draw(rng, 300, 197, batch=(4,), dtype=dtype)
-    options = masks_named(rng, masks, 300, 197)
-    ways = {"per_head": True, "precision": "highest", "implementation": implementation}
-    scores = lambda *arrays: jp.token_scores_from_qk(*arrays, **ways, **options)
-    found, pull = jax.vjp(scores, *poisoned(arrays, options))
-    d_scores = normal(rng, found.shape, found.dtype)
-    expected = references.qk_scores_gradients(*arrays, allowed_by(300, 197, **options), d_scores)
-    for gradient, exact in zip(pull(d_scores), expected, strict=True):
-        assert gradient.dtype == dtype
-        assert_close(gradient, exact, roundings=1 if gradient.dtype.itemsize == 2 else 32)
+    check_gradients(rng, arrays, masks, precision="highest", implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [(np.float32, 5), (np.float32, 64), (np.float32, 72), (jnp.bfloat16, 128), (np.float16, 200)],
+)
+@pytest.mark.parametrize(("queries", "keys"), [(130, 129), (21, 333)])
+@pytest.mark.parametrize("masks", ["none", "all"])
+def test_gradients_on_tensor_cores(rng, dtype, dim, queries, keys, masks, implementation):
+    arrays = draw(rng, queries, keys, (6, 2), dim, (4,), dtype)
+    check_gradients(rng, arrays, masks, precision="default", implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("size", [2.0**-8, 2.0**15])
+def test_float16_gradients_of_cotangents_outside_its_range(rng, size, implementation):
+    """Each weight times its cotangent is subnormal, or a cotangent overflows. No gradient does."""
+    arrays = draw(rng, 1500, 1500, (1, 1), 16, (), np.float16)
+    check_gradients(rng, arrays, "none", size, precision="default", implementation=implementation)
+
+
+@every
+def test_the_gradient_of_queries_or_keys_alone(rng, implementation):
+    arrays = draw(rng, 70, 90, dtype=jnp.bfloat16)
+    loss = lambda *arrays: jp.token_scores_from_qk(*arrays, implementation=implementation).std()
+    both = jax.grad(loss, (0, 1))(*arrays)
+    for which in (0, 1):
+        assert_close(jax.grad(loss, which)(*arrays), wide(both[which]), roundings=1)
 
 
 @every

@@ -90,6 +90,23 @@ def test_many_items(rng, sizes, dtype, precision, is_skewed, implementation):
         assert_close(actual, expected, roundings=3 if eps or x.itemsize == 2 else 32, eps=eps)
 
 
+@every
+@pytest.mark.parametrize(
+    ("batch", "items", "max_rank"), [((), 1024, 31), ((), 700, 32), ((), 2049, 6), ((37,), 45, 9)]
+)
+@pytest.mark.parametrize("is_skewed", [False, True])
+def test_short_lists_with_many_ranks(rng, batch, items, max_rank, is_skewed, implementation):
+    """A block of the kernel picks the items of one rank from a window, across examples too."""
+    x, table, kernel, d_out = draw(rng, items, 40, 24, max_rank, batch)
+    if is_skewed:
+        table[..., 0] = np.where(rng.random(table.shape[:-1]) < 0.9, max_rank, table[..., 0])
+    out, d_x, _ = run(x, table, kernel, d_out, precision="highest", implementation=implementation)
+    for place in np.ndindex(batch):
+        expected = references.rank_attention(x[place], table[place], kernel, d_out[place])
+        assert_close(out[place], expected[0], roundings=32)
+        assert_close(d_x[place], expected[1], roundings=32)
+
+
 def shuffled_pages(rng, items, max_rank):
     """A table in which items see each other both ways, and some have no rank."""
     places = rng.permutation(2 * items)[:items]
@@ -275,17 +292,27 @@ def table_of(page_ids, ranks, max_rank):
     return table
 
 
+@every
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
 @pytest.mark.parametrize(
     ("items", "pages", "max_rank"),
-    [(0, 1, 2), (1, 1, 1), (9, 1, 0), (5, 1, 3), (97, 30, 4), (9, 999, 16)],
+    [
+        (0, 1, 2),
+        (1, 1, 1),
+        (9, 1, 0),
+        (5, 1, 3),
+        (97, 30, 4),
+        (9, 999, 16),
+        (1500, 700, 5),
+        (3, 2, 600),
+    ],
 )
-def test_rank_offsets(rng, items, pages, max_rank, dtype):
+def test_rank_offsets(rng, items, pages, max_rank, dtype, implementation):
     limits = np.iinfo(dtype)
     names = rng.integers(limits.min, limits.max, pages, dtype, endpoint=True)
     page_ids, ranks = rng.choice(names, (2, items)), rng.integers(-1, max_rank + 3, (2, items))
     expected = np.stack([table_of(*both, max_rank) for both in zip(page_ids, ranks, strict=True)])
-    build = functools.partial(jp.rank_offsets, max_rank=max_rank)
+    build = functools.partial(jp.rank_offsets, max_rank=max_rank, implementation=implementation)
     assert_same_bits(build(page_ids, ranks), expected)
     assert_same_bits(jax.jit(jax.vmap(build, (0, None)))(page_ids, ranks[1])[1], expected[1])
 

@@ -6,7 +6,7 @@ import pytest
 import jax_prune as jp
 from tests.support import FLOATS, assert_same_bits, implementations, normal
 
-every = implementations("take_rows")
+every = implementations("place_rows")
 
 
 @every

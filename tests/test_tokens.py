@@ -59,7 +59,7 @@ def test_scores_of_nothing(shape, implementation):
         # One kernel takes up to 4096 tokens, and orders up to 512 by score.
         *(
             (np.float32, *sizes)
-            for sizes in [(59, 20), (197, 197), (1025, 512), (4096, 513), (4097, 9)]
+            for sizes in [(59, 20), (197, 197), (1024, 97), (1025, 512), (4096, 1500), (4097, 9)]
         ),
     ],
 )

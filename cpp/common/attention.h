@@ -29,8 +29,8 @@ struct Span {
 };
 
 // A pattern or its transpose, as compressed rows and as tiles. The rows form segments of equal
-// length, and each segment is cut into windows. A window's tiles hold its distinct columns, in no
-// particular order. An index outside the pattern is padding.
+// length, and each segment is cut into windows. A window's tiles hold its distinct columns, in
+// rising order. An index outside the pattern is padding.
 struct Pattern {
   Tensor indptr, indices;
   Tensor tile_ends;     // [segments, windows of one]: the running count of tiles; optional

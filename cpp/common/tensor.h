@@ -44,8 +44,11 @@ HOST_DEVICE constexpr int ceil_log2(int64_t n) {
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(int64_t value)
-      : value_(std::clamp<int64_t>(value, 1, int64_t{1} << 31)), shift_(ceil_log2(value_)) {
+  HOST_DEVICE constexpr explicit Divisor(int64_t value)
+      : value_(value < 1     ? 1
+               : value >> 31 ? 1u << 31
+                             : value),
+        shift_(ceil_log2(value_)) {
     magic_ = (((uint64_t{1} << shift_) - value_) << 32) / value_ + 1;
   }
 

@@ -63,14 +63,11 @@ inline Tensor read_attention_weights(const Call& call, const Attention& a) {
 }
 
 inline AttentionGradients read_attention_gradients(const Call& call, const Attention& a) {
-  const auto shaped_like = [&](const char* name, const Tensor& like) {
-    return call.optional(name, Element::of(like), {like.size[0], like.size[1]});
-  };
   AttentionGradients g{};
   g.d_out = call.tensor("d_out", Element::of(a.query), {a.query.size[0], a.value.size[1]});
-  g.d_query = shaped_like("d_query", a.query);
-  g.d_key = shaped_like("d_key", a.key);
-  g.d_value = shaped_like("d_value", a.value);
+  g.d_query = optional_like(call, "d_query", a.query);
+  g.d_key = optional_like(call, "d_key", a.key);
+  g.d_value = optional_like(call, "d_value", a.value);
   g.columns = read_pattern(call, "column_", a.key.size[0]);
   if (g.d_key || g.d_value) g.key_groups = call.groups(g.d_key ? "d_key" : "d_value");
   return g;

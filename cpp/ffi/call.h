@@ -92,6 +92,15 @@ class Call {
   std::vector<int64_t> batch_;
 };
 
+inline bool wants_full_precision(const Call& call) {
+  return call.option<std::string_view>("precision") == "HIGHEST";
+}
+
+// The gradient of a matrix, if it is wanted.
+inline Tensor optional_like(const Call& call, const char* name, const Tensor& like) {
+  return call.optional(name, Element::of(like), {like.size[0], like.size[1]});
+}
+
 // The XLA handler for `void kFunction(const Call&, Context)`. `Key` names that context to XLA.
 template <auto kFunction, class Key, ffi::Traits... kTraits>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {

@@ -2,8 +2,12 @@
 
 #include "cpu/attention/sparse_attention.h"
 #include "cpu/common/instruction_set.h"
+#include "cpu/rank/rank_attention.h"
+#include "cpu/rows/rows.h"
 #include "cpu/select/select.h"
 #include "ffi/attention.h"
+#include "ffi/ranking.h"
+#include "ffi/rows.h"
 #include "ffi/selection.h"
 
 namespace jax_prune {
@@ -19,6 +23,45 @@ cpu::Workers workers_of(ffi::ThreadPool& pool) {
 template <auto kRead>
 void select(const Call& call, ffi::ThreadPool pool) {
   cpu::select(kRead(call), workers_of(pool));
+}
+
+void take_rows(const Call& call, ffi::ThreadPool pool) {
+  const RowCopy copy = read_row_copy(call);
+  cpu::take_rows(copy, call.tensor("indices", Element::int32(), {copy.rows.size[0]}),
+                 workers_of(pool));
+}
+
+void place_rows(const Call& call, ffi::ThreadPool pool) {
+  const RowCopy copy = read_row_copy(call);
+  cpu::place_rows(copy, read_placing(call, copy), workers_of(pool));
+}
+
+void pack(const Call& call, ffi::ThreadPool pool) {
+  const RowCopy copy = read_row_copy(call);
+  cpu::pack(copy, read_labelled_packing(call, copy), workers_of(pool));
+}
+
+void unpack(const Call& call, ffi::ThreadPool pool) {
+  const RowCopy copy = read_row_copy(call);
+  cpu::unpack(copy, read_packing(call, copy.rows), workers_of(pool));
+}
+
+void rebuild_padding(const Call& call, ffi::ThreadPool pool) {
+  cpu::rebuild_padding(read_row_copy(call), read_rebuilding(call), workers_of(pool));
+}
+
+void rank_offsets(const Call& call, ffi::ThreadPool) { cpu::rank_offsets(read_rank_offsets(call)); }
+
+void rank_attention(const Call& call, ffi::ThreadPool pool) {
+  Tensor out;
+  const RankAttention p = read_rank_attention(call, "out", out);
+  cpu::rank_attention(p, out, workers_of(pool));
+}
+
+void rank_attention_grad(const Call& call, ffi::ThreadPool pool) {
+  RankGradients g;
+  const RankAttention p = read_rank_gradients(call, g);
+  cpu::rank_attention_grad(p, g, workers_of(pool));
 }
 
 void sparse_attention(const Call& call, ffi::ThreadPool pool) {
@@ -46,6 +89,14 @@ nb::dict handlers() {
   nb::dict all;
   all["kthvalue"] = capsule<select<read_kthvalue>>();
   all["top_k"] = capsule<select<read_top_k>>();
+  all["take_rows"] = capsule<take_rows>();
+  all["place_rows"] = capsule<place_rows>();
+  all["pack"] = capsule<pack>();
+  all["unpack"] = capsule<unpack>();
+  all["rebuild_padding"] = capsule<rebuild_padding>();
+  all["rank_offsets"] = capsule<rank_offsets>();
+  all["rank_attention"] = capsule<rank_attention>();
+  all["rank_attention_grad"] = capsule<rank_attention_grad>();
   all["sparse_attention"] = capsule<sparse_attention>();
   all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
   all["sparse_attention_grad"] = capsule<sparse_attention_grad>();

@@ -8,6 +8,8 @@
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/attention.h"
+#include "ffi/ranking.h"
+#include "ffi/rows.h"
 #include "ffi/selection.h"
 
 namespace jax_prune::cuda_handlers {
@@ -15,14 +17,9 @@ namespace {
 
 const Size kAny;
 
-cuda::RowCopy read_row_copy(const Call& call) {
-  cuda::RowCopy copy{call.examples()};
-  copy.marker[0] = call.option<int64_t>("marker_low");
-  copy.marker[1] = call.option<int64_t>("marker_high");
-  copy.x = call.tensor("x", Element::any(), {kAny, kAny});
-  copy.rows = call.tensor("rows", Element::of(copy.x), {kAny, copy.x.size[1]});
-  copy.fill = call.optional("fill", Element::of(copy.x), {});
-  return copy;
+cuda::QkScores read_qk_scores(const Call& call) {
+  return {read_dense_attention(call), Divisor(call.option<int64_t>("repeats")),
+          wants_full_precision(call)};
 }
 
 cuda::Merges read_merges(const Call& call, int64_t length) {
@@ -33,39 +30,6 @@ cuda::Merges read_merges(const Call& call, int64_t length) {
   return merges;
 }
 
-cuda::Packing read_packing(const Call& call, const Tensor& padded) {
-  cuda::Packing p;
-  p.lengths = call.optional("lengths", Element::int32(), {kAny});
-  if (!p.lengths) p.mask = call.tensor("mask", Element::boolean(), {kAny, kAny});
-  p.batch = (p.lengths ? p.lengths : p.mask).size[0];
-  p.seq = p.lengths ? padded.size[0] / std::max<int64_t>(p.batch, 1) : p.mask.size[1];
-  require(p.batch * p.seq == padded.size[0], "the padded rows must fill the batch");
-  p.scratch = call.scratch();
-  return p;
-}
-
-cuda::ServingStep read_serving_step(const Call& call) {
-  const Tensor lengths = call.tensor("lengths", Element::int32(), {kAny});
-  return {lengths, call.tensor("encoder_lengths", Element::int32(), {lengths.size[0]}),
-          call.tensor("decoder_lengths", Element::int32(), {lengths.size[0]})};
-}
-
-// `result` names the output or its cotangent.
-cuda::RankAttention read_rank_attention(const Call& call, const char* result, Tensor& out) {
-  cuda::RankAttention p{call.examples()};
-  p.full_precision = call.option<std::string_view>("precision") == "HIGHEST";
-  p.x = call.tensor("x", Element::any(), {kAny, kAny});
-  out = call.tensor(result, Element::of(p.x), {p.x.size[0], kAny});
-  p.outputs = out.size[1];
-  p.rank_offset = call.tensor("rank_offset", Element::int32(), {p.x.size[0], kAny});
-  require(p.rank_offset.size[1] % 2 == 1, "rank_offset must have an odd number of columns");
-  const int64_t ranks = p.rank_offset.size[1] / 2;
-  p.kernel = call.tensor("kernel", Element::of(p.x), {ranks, ranks, p.x.size[1] * p.outputs});
-  p.kernel_groups = call.groups("kernel");
-  p.scratch = call.scratch();
-  return p;
-}
-
 }  // namespace
 
 void kthvalue(const Call& call, cudaStream_t stream) { cuda::select(read_kthvalue(call), stream); }
@@ -73,18 +37,17 @@ void kthvalue(const Call& call, cudaStream_t stream) { cuda::select(read_kthvalu
 void top_k(const Call& call, cudaStream_t stream) { cuda::select(read_top_k(call), stream); }
 
 void take_rows(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
+  const RowCopy copy = read_row_copy(call);
   cuda::take_rows(copy, call.tensor("indices", Element::int32(), {copy.rows.size[0]}), stream);
 }
 
 void place_rows(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
-  cuda::place_rows(copy, call.tensor("indices", Element::int32(), {copy.x.size[0]}),
-                   call.tensor("places", Element::int32(), {copy.rows.size[0]}), stream);
+  const RowCopy copy = read_row_copy(call);
+  cuda::place_rows(copy, read_placing(call, copy), stream);
 }
 
 void prune_tokens(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
+  const RowCopy copy = read_row_copy(call);
   const int64_t length = copy.x.size[0], k = copy.rows.size[0];
   cuda::Pruning p{call.option<bool>("keep_first"), call.option<bool>("keep_order")};
   p.scores = call.tensor("scores", {DType::kF32, 4}, {length});
@@ -97,7 +60,8 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
 }
 
 void match_tokens(const Call& call, cudaStream_t stream) {
-  cuda::Matching p{call.examples(), call.tensor("metric", Element::any(), {kAny, kAny})};
+  cuda::Matching p{call.examples(), wants_full_precision(call)};
+  p.metric = call.tensor("metric", Element::any(), {kAny, kAny});
   const int64_t length = p.metric.size[0];
   p.norms = call.tensor("norms", Element::sum_of(p.metric), {length});
   p.similarity = call.tensor("similarity", Element::of(p.norms), {ceil_div(length, 2)});
@@ -125,31 +89,21 @@ void mean_tokens(const Call& call, cudaStream_t stream) {
 }
 
 void pack(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
-  cuda::Packing p = read_packing(call, copy.x);
-  p.offsets = call.optional("offsets", Element::int32(), {p.batch + 1});
-  if (p.offsets) {
-    p.segment_ids = call.tensor("segment_ids", Element::int32(), {copy.rows.size[0]});
-    p.positions = call.tensor("positions", Element::int32(), {copy.rows.size[0]});
-  }
-  cuda::pack(copy, p, stream);
+  const RowCopy copy = read_row_copy(call);
+  cuda::pack(copy, read_labelled_packing(call, copy), stream);
 }
 
 void unpack(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
+  const RowCopy copy = read_row_copy(call);
   cuda::unpack(copy, read_packing(call, copy.rows), stream);
 }
 
 void rebuild_padding(const Call& call, cudaStream_t stream) {
-  cuda::Rebuilding p{call.option<bool>("speculative"), call.option<bool>("transposed")};
-  p.step = read_serving_step(call);
-  p.count = call.tensor("count", Element::int32(), {});
-  p.scratch = call.scratch();
-  cuda::rebuild_padding(read_row_copy(call), p, stream);
+  cuda::rebuild_padding(read_row_copy(call), read_rebuilding(call), stream);
 }
 
 void rebuild_by_offsets(const Call& call, cudaStream_t stream) {
-  const cuda::RowCopy copy = read_row_copy(call);
+  const RowCopy copy = read_row_copy(call);
   cuda::PaddingOffsets p{call.option<int64_t>("max_length"), read_serving_step(call)};
   p.slot_offsets = call.tensor("slot_offsets", Element::int32(), {p.step.lengths.size[0]});
   p.row_offsets = call.optional("row_offsets", Element::int32(), {copy.rows.size[0]});
@@ -172,10 +126,18 @@ void token_scores(const Call& call, cudaStream_t stream) {
 }
 
 void token_scores_from_qk(const Call& call, cudaStream_t stream) {
-  cuda::QkScores p{read_dense_attention(call), Divisor(call.option<int64_t>("repeats"))};
-  p.full_precision = call.option<std::string_view>("precision") == "HIGHEST";
+  cuda::QkScores p = read_qk_scores(call);
   p.scores = call.tensor("scores", Element::sum_of(p.attention.query), {p.attention.key.size[0]});
   cuda::qk_scores(p, stream);
+}
+
+void token_scores_from_qk_grad(const Call& call, cudaStream_t stream) {
+  const cuda::QkScores p = read_qk_scores(call);
+  const Tensor &query = p.attention.query, &key = p.attention.key;
+  cuda::QkGradients g{call.tensor("d_scores", Element::sum_of(key), {key.size[0]}),
+                      optional_like(call, "d_query", query), optional_like(call, "d_key", key)};
+  if (g.d_key) g.key_groups = call.groups("d_key");
+  cuda::qk_scores_grad(p, g, stream);
 }
 
 void sparse_attention(const Call& call, cudaStream_t stream) {
@@ -194,19 +156,19 @@ void sparse_attention_grad(const Call& call, cudaStream_t stream) {
                               stream);
 }
 
+void rank_offsets(const Call& call, cudaStream_t stream) {
+  cuda::rank_offsets(read_rank_offsets(call), stream);
+}
+
 void rank_attention(const Call& call, cudaStream_t stream) {
   Tensor out;
-  const cuda::RankAttention p = read_rank_attention(call, "out", out);
+  const RankAttention p = read_rank_attention(call, "out", out);
   cuda::rank_attention(p, out, stream);
 }
 
 void rank_attention_grad(const Call& call, cudaStream_t stream) {
-  cuda::RankGradients g;
-  const cuda::RankAttention p = read_rank_attention(call, "d_out", g.d_out);
-  g.d_x = call.optional("d_x", Element::of(p.x), {p.x.size[0], p.x.size[1]});
-  const auto [own_ranks, ranks, block] = p.kernel.size;
-  g.d_kernel = call.optional("d_kernel", Element::of(p.x), {own_ranks, ranks, block});
-  if (g.d_kernel) g.d_kernel_groups = call.groups("d_kernel");
+  RankGradients g;
+  const RankAttention p = read_rank_gradients(call, g);
   cuda::rank_attention_grad(p, g, stream);
 }
 

@@ -21,9 +21,11 @@ void rebuild_padding(const Call& call, cudaStream_t stream);
 void rebuild_by_offsets(const Call& call, cudaStream_t stream);
 void token_scores(const Call& call, cudaStream_t stream);
 void token_scores_from_qk(const Call& call, cudaStream_t stream);
+void token_scores_from_qk_grad(const Call& call, cudaStream_t stream);
 void sparse_attention(const Call& call, cudaStream_t stream);
 void sparse_attention_weights(const Call& call, cudaStream_t stream);
 void sparse_attention_grad(const Call& call, cudaStream_t stream);
+void rank_offsets(const Call& call, cudaStream_t stream);
 void rank_attention(const Call& call, cudaStream_t stream);
 void rank_attention_grad(const Call& call, cudaStream_t stream);
 

@@ -35,9 +35,11 @@ nb::dict handlers() {
   all["rebuild_by_offsets"] = capsule<rebuild_by_offsets>();
   all["token_scores"] = capsule<token_scores>();
   all["token_scores_from_qk"] = capsule<token_scores_from_qk>();
+  all["token_scores_from_qk_grad"] = capsule<token_scores_from_qk_grad>();
   all["sparse_attention"] = capsule<sparse_attention>();
   all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
   all["sparse_attention_grad"] = capsule<sparse_attention_grad>();
+  all["rank_offsets"] = capsule<rank_offsets>();
   all["rank_attention"] = capsule<rank_attention>();
   all["rank_attention_grad"] = capsule<rank_attention_grad>();
   return all;

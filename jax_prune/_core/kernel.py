@@ -36,6 +36,9 @@ class Kernel:
     takes_symbolic_sizes: bool = False
     # (platform, operands, call) -> whether XLA is faster. Never asked about symbolic shapes.
     loses_to_xla: Callable[[str, Arrays, Call], bool] | None = None
+    # (platform, **one example's operands, **options) -> False where the portable form is meant to
+    # run, even if the call asks for "native".
+    covers: Callable[..., bool] | None = None
     # (**one example's operands, **options) -> why the handlers cannot take them, if so.
     refuses: Callable[..., str | None] | None = None
     # (operands, call) -> the results by way of more batch axes, or None to make the call as it is.
@@ -52,8 +55,13 @@ class Kernel:
             return "it needs to know the size of all but the batch axes"
         return self.refuses(**example, **dict(call.options)) if self.refuses else None
 
-    def is_fastest(self, platform: str, operands: Arrays, call: Call) -> bool:
-        if not self.loses_to_xla or _is_symbolic(*operands.values()):
+    def is_meant_for(self, platform: str, operands: Arrays, call: Call) -> bool:
+        arguments = call.examples(operands) | dict(call.options)
+        return not self.covers or self.covers(platform, **arguments)
+
+    def is_chosen(self, platform: str, operands: Arrays, call: Call) -> bool:
+        is_forced = call.implementation == "native"
+        if is_forced or not self.loses_to_xla or _is_symbolic(*operands.values()):
             return True
         return not self.loses_to_xla(platform, operands, call)
 

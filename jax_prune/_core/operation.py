@@ -136,11 +136,12 @@ class Operation:
             return False
         library = native.library(platform)
         problem = self.kernel.refusal(operands, call)
+        if not problem and not self.kernel.is_meant_for(platform, operands, call):
+            return False
         if self.name not in library.operations:
             problem = library.problem or f"there is none for {platform}"
         if not problem:
-            forced = call.implementation == "native"
-            return forced or self.kernel.is_fastest(platform, operands, call)
+            return self.kernel.is_chosen(platform, operands, call)
         if call.implementation == "native":
             raise ValueError(f"implementation='native' needs a {self.name} kernel, but {problem}")
         native.warn_once_if_unusable(platform)

@@ -49,11 +49,11 @@ def _match_shapes(*, norms: ShapeDtypeStruct, **_: Any) -> Shapes:
     }
 
 
-def _match(*, metric: Array, norms: Array) -> Arrays:
+def _match(*, metric: Array, norms: Array, precision: str) -> Arrays:
     # Dividing afterwards leaves 16-bit floats to the tensor cores, which multiply them exactly.
-    precision = None if metric.dtype.itemsize == 2 else lax.Precision.HIGHEST
+    least = None if metric.dtype.itemsize == 2 else lax.Precision[precision]
     products = jnp.matmul(
-        metric[::2], metric[1::2].T, precision=precision, preferred_element_type=norms.dtype
+        metric[::2], metric[1::2].T, precision=least, preferred_element_type=norms.dtype
     )
     scores = jnp.where(norms[None, 1::2] != 0, products / norms[None, 1::2], -np.inf)
     targets = scores.argmax(1) if scores.shape[1] != 0 else jnp.zeros(scores.shape[:1])

@@ -1,6 +1,7 @@
 """Column sums of one head's attention weights, from its queries and keys."""
 
 import functools
+import math
 from types import ModuleType
 from typing import Any
 
@@ -88,11 +89,21 @@ def _scratch(
     return module.qk_scores_scratch_bytes(heads, query.shape[0], key.shape[0], key.dtype.itemsize)
 
 
-def _misses_tensor_cores(_platform: str, operands: Arrays, call: Call) -> bool:
-    """Without them, computing each product twice takes longer than storing a chunk of them."""
-    query, precision = operands["query"], dict(call.options)["precision"]
+def _takes_tensor_cores(_platform: str, *, query: Any, precision: str, **_: Any) -> bool:
     is_tf32 = query.dtype == np.float32 and precision != "HIGHEST" and query.shape[-1] <= 128
-    return query.dtype.itemsize > 2 and not is_tf32
+    return query.dtype.itemsize == 2 or is_tf32
+
+
+def _misses_tensor_cores(platform: str, operands: Arrays, call: Call) -> bool:
+    """Without them, computing each product twice takes longer than storing a chunk of them."""
+    return not _takes_tensor_cores(platform, **dict(call.options), query=operands["query"])
+
+
+def _has_few_long_walks(_platform: str, operands: Arrays, call: Call) -> bool:
+    """A block of the gradient takes 64 queries past all keys, so a few leave the GPU idle."""
+    queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
+    blocks = math.prod(call.batch_shape(operands)) * -(-queries // 64)
+    return blocks < 16 and keys > 4096
 
 
 # query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
@@ -106,5 +117,13 @@ token_scores_from_qk_op = define(
         row_multiples={"cuda": 8},
         scratch=_scratch,
         loses_to_xla=_misses_tensor_cores,
+    ),
+    gradient_kernel=Kernel(
+        ("query", "key", "d_query", "d_key"),
+        row_multiples={"cuda": 8},
+        sums=("d_key",),
+        scratch=lambda _module, _heads, *, query, **_: 8 * (query.shape[0] + -query.shape[0] % 64),
+        covers=_takes_tensor_cores,
+        loses_to_xla=_has_few_long_walks,
     ),
 )

@@ -6,6 +6,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_prune._core.batch import Arrays
 from jax_prune._core.define import define
+from jax_prune._core.kernel import Kernel
 
 
 def _portable(*, page_ids: Array, ranks: Array, max_rank: int) -> Arrays:
@@ -30,4 +31,10 @@ rank_offsets_op = define(
         "table": ShapeDtypeStruct((page_ids.shape[0], 2 * max_rank + 1), np.int32)
     },
     portable=_portable,
+    kernel=Kernel(
+        scratch=lambda _module, _examples, *, ranks, max_rank, **_: (
+            4 * (3 + max_rank) * ranks.shape[0]
+        ),
+        takes_symbolic_sizes=True,
+    ),
 )

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from jax_prune._core.batch import Arrays, Call
 from jax_prune._core.kernel import Kernel
 from jax_prune._core.operation import Operation
-from jax_prune._ops.elements import gather, invalid_marker
-from jax_prune._ops.take_rows import marker_attributes, refuse_packed
+from jax_prune._ops.elements import gather
+from jax_prune._ops.take_rows import marker_attributes, marker_of, refuse_packed
 
 # A count of rows that a negative length or an overflow has spoilt: int32's invalid marker.
 LOST = np.uint32(2**31)
@@ -114,11 +114,7 @@ def copy_sources(x: Array, sources: Array, fill: Array | None = None, *, linear:
     zero = np.zeros((), x.dtype)
     # Without the barrier, XLA finds the row again for each of its elements.
     sources = lax.optimization_barrier(sources)
-    return gather(x, sources, zero if fill is None else fill, _marker(x, linear))
-
-
-def _marker(x: Any, linear: bool) -> np.ndarray:
-    return np.zeros((), x.dtype) if linear else invalid_marker(x.dtype)
+    return gather(x, sources, zero if fill is None else fill, marker_of(x.dtype, linear))
 
 
 def with_options(call: Call, **options: Any) -> Call:
@@ -133,10 +129,6 @@ def bind_linear(
     return operation.bind(operands, with_options(call, linear=True, **options))["rows"]
 
 
-def _attributes(*, x: ShapeDtypeStruct, linear: bool, **_: Any) -> dict[str, int]:
-    return {name: 0 if linear else word for name, word in marker_attributes(x=x).items()}
-
-
 def kernel(count_slots: Callable[..., int]) -> Kernel:
     """`count_slots` takes one example's operands by keyword."""
 
@@ -147,5 +139,8 @@ def kernel(count_slots: Callable[..., int]) -> Kernel:
         return 4 * (2 * slots + size + 2)  # sums, starts and sources
 
     return Kernel(
-        attributes=_attributes, scratch=scratch, takes_symbolic_sizes=True, refuses=refuse_packed
+        attributes=marker_attributes,
+        scratch=scratch,
+        takes_symbolic_sizes=True,
+        refuses=refuse_packed,
     )

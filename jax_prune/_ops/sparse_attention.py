@@ -119,6 +119,13 @@ def _unused_tiles(
     return (*_TILES, *_COLUMNS[2:]) if platform == "cuda" and too_wide else ()
 
 
+def _unused_for_weights(platform: str, **arguments: Any) -> tuple[str, ...]:
+    """Walking tiles twice does not repay its start where no row is likely to be long."""
+    pairs, queries, keys = (arguments[name].shape[0] for name in ("indices", "query", "key"))
+    takes_rows = platform != "cuda" or (keys <= 4096 and pairs < 32 * queries)
+    return _COLUMNS + (_TILES if takes_rows else _unused_tiles(platform, **arguments))
+
+
 def _has_room_for_all_tiles(**operands: Any) -> dict[str, bool]:
     return {
         prefix + "all_tiled": operands[prefix + "tile_indices"].shape[0]
@@ -184,5 +191,9 @@ sparse_attention_weights_op = define(
     portable=lambda **arguments: {
         "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
     },
-    kernel=_kernel(ignores=lambda *_, **__: _COLUMNS + _TILES),
+    kernel=_kernel(
+        ignores=_unused_for_weights,
+        attributes=_has_room_for_all_tiles,
+        scratch=lambda *_, **__: 32,  # for a flag
+    ),
 )

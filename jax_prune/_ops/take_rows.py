@@ -16,18 +16,19 @@ from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._ops.elements import as_words, gather, invalid_marker
 
-# What a block of place_rows can check for repeats, and repays reading.
-_MAX_PLACES = 65536
-_MAX_PLACED = 4096
-
 
 def refuse_packed(*, x: ShapeDtypeStruct, **_: Any) -> str | None:
     is_packed = x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8
     return f"XLA packs several {x.dtype} into a byte" if is_packed else None
 
 
-def marker_attributes(*, x: ShapeDtypeStruct, **_: Any) -> dict[str, int]:
-    return dict(zip(("marker_low", "marker_high"), as_words(invalid_marker(x.dtype)), strict=True))
+def marker_of(dtype: np.dtype, linear: bool) -> np.ndarray:
+    return np.zeros((), dtype) if linear else invalid_marker(dtype)
+
+
+def marker_attributes(*, x: ShapeDtypeStruct, linear: bool = False, **_: Any) -> dict[str, int]:
+    words = as_words(marker_of(x.dtype, linear))
+    return dict(zip(("marker_low", "marker_high"), words, strict=True))
 
 
 def through_key_data(x: Array) -> tuple[Array, Callable[[Array], Array]]:
@@ -38,14 +39,13 @@ def through_key_data(x: Array) -> tuple[Array, Callable[[Array], Array]]:
     return x, lambda rows: rows
 
 
-def copy_rows(x: Array, indices: Array) -> Array:
-    return gather(x, indices, np.zeros((), x.dtype), invalid_marker(x.dtype))
+def copy_rows(x: Array, indices: Array, linear: bool = False) -> Array:
+    return gather(x, indices, np.zeros((), x.dtype), marker_of(x.dtype, linear))
 
 
 def linear_rows(x: Array, indices: Array, call: Call, *, distinct: bool) -> Array:
     """The part of a row copy that is linear in `x`: markers become zeros."""
-    indices = jnp.where(indices < 0, x.shape[call.batch_ndim], indices)
-    call = dataclasses.replace(call, options=(("distinct", distinct),))
+    call = dataclasses.replace(call, options=(("distinct", distinct), ("linear", True)))
     return take_rows_op.bind({"x": x, "indices": indices}, call)["rows"]
 
 
@@ -55,14 +55,7 @@ def place_rows(x: Array, indices: Array, length: int, call: Call, *, checks: boo
     With `checks`, a negative or repeated index gives the invalid marker throughout.
     """
     call = dataclasses.replace(call, options=(("length", length), ("checks", checks)))
-    sizes = length, indices.shape[-1]
-    if not any(map(jax.export.is_symbolic_dim, sizes)) and (
-        length <= _MAX_PLACES and sizes[1] <= _MAX_PLACED
-    ):
-        return _place_rows_op.bind({"x": x, "indices": indices}, call)
-    found = _find_places_op.bind({"indices": indices}, call)
-    call = dataclasses.replace(call, options=(("distinct", True),))
-    return found | take_rows_op.bind({"x": x, "indices": found["places"]}, call)
+    return _place_rows_op.bind({"x": x, "indices": indices}, call)
 
 
 def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -> Arrays:
@@ -97,38 +90,46 @@ def _add_rows(*, rows: Array, indices: Array, length: int) -> Arrays:
     return {"x": _scatter(rows, indices, length, 0).add(rows, mode="drop")}
 
 
-def _find_places(*, indices: Array, length: int, checks: bool) -> Arrays:
-    places = invert_indices(indices, length)
+def _place_rows(*, x: Array, indices: Array, length: int, checks: bool) -> Arrays:
+    found = {"places": invert_indices(indices, length)}
     if checks:  # a negative or repeated index fills no place of its own
-        is_lost = (places < indices.shape[0]).sum() != (indices < length).sum()
-        places = jnp.where(is_lost, -1, places)
-    return {"places": places}
+        is_lost = (found["places"] < indices.shape[0]).sum() != (indices < length).sum()
+        found = {n: jnp.where(is_lost, -1, a) for n, a in (found | {"targets": indices}).items()}
+    return {"rows": copy_rows(x, found["places"])} | found
 
 
-def _place_rows(*, x: Array, **others: Any) -> Arrays:
-    found = _find_places(**others)
-    return found | {"rows": copy_rows(x, found["places"])}
+def _placed_shapes(*, x: Any, indices: ShapeDtypeStruct, length: int, checks: bool) -> Shapes:
+    shapes = {
+        "rows": ShapeDtypeStruct((length, *x.shape[1:]), x.dtype),
+        "places": ShapeDtypeStruct((length,), np.int32),
+    }
+    return shapes | {"targets": indices} if checks else shapes
 
 
-def _placed_shapes(*, length: int, x: Any = None, **_: Any) -> Shapes:
-    rows = {} if x is None else {"rows": ShapeDtypeStruct((length, *x.shape[1:]), x.dtype)}
-    return rows | {"places": ShapeDtypeStruct((length,), np.int32)}
+def _placed_tangent(operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
+    targets, length = results.get("targets", operands["indices"]), dict(call.options)["length"]
+    return {"rows": place_rows(tangents["x"], targets, length, call, checks=False)["rows"]}
 
 
-def _placed_tangent(_operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
-    return {"rows": linear_rows(tangents["x"], results["places"], call, distinct=True)}
+def _placed_transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
+    gradient = linear_rows(cotangents["rows"], known["indices"], call, distinct=True)
+    return {"x": sum_to(gradient, linear["x"].shape)}
 
 
-_find_places_op = define("find_places", shapes=_placed_shapes, portable=_find_places)
-
+# With `checks`, `targets` are the indices, or -1 throughout if any is bad.
 _place_rows_op = define(
     "place_rows",
     shapes=_placed_shapes,
     portable=_place_rows,
     kernel=Kernel(
-        ("x", "indices", "rows", "places"), attributes=marker_attributes, refuses=refuse_packed
+        ("x", "indices", "rows", "places", "targets"),
+        attributes=marker_attributes,
+        scratch=lambda *_, **__: 1,
+        takes_symbolic_sizes=True,
+        refuses=refuse_packed,
     ),
     tangent=_placed_tangent,
+    transpose=_placed_transpose,
 )
 
 add_rows_op = define(
@@ -140,13 +141,13 @@ add_rows_op = define(
 )
 
 # x [length, ...] and indices [count] give rows [count, ...]. `distinct` promises that no row of x
-# is taken twice.
+# is taken twice. A `linear` copy has zeros in place of the marker.
 take_rows_op = define(
     "take_rows",
     shapes=lambda *, x, indices, **_: {
         "rows": ShapeDtypeStruct(indices.shape + x.shape[1:], x.dtype)
     },
-    portable=lambda *, x, indices, **_: {"rows": copy_rows(x, indices)},
+    portable=lambda *, x, indices, linear=False, **_: {"rows": copy_rows(x, indices, linear)},
     kernel=Kernel(("x", "indices", "rows"), attributes=marker_attributes, refuses=refuse_packed),
     tangent=_tangent,
     transpose=_transpose,

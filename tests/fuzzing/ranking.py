@@ -75,8 +75,10 @@ def paddle_input_help(items):
 
 
 CASES = {
-    "rank_attention-unsorted": rank_attention(101, 19),
+    "rank_attention-few_items": rank_attention(101, 19),
+    "rank_attention-unsorted": rank_attention(601, 19, draws=12),
     "rank_attention-split_tiles": rank_attention(101, 200, jnp.bfloat16, draws=12),
+    "rank_attention-windows": rank_attention(2503, 64, draws=6),
     "rank_attention-sorted": rank_attention(10_007, 64, draws=6, is_large=True),
     "rank_attention-large_tiles": rank_attention(12_007, 128, jnp.bfloat16, draws=4, is_large=True),
     "paddle_input_help": paddle_input_help(101),

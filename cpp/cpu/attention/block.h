@@ -8,6 +8,7 @@
 
 #include "common/attention.h"
 #include "cpu/common/instruction_set.h"
+#include "cpu/common/tokens.h"
 
 namespace jax_prune::cpu {
 
@@ -43,14 +44,6 @@ struct alignas(64) Block {
 
   S scale;                      // gives logits in base 2
   Features<S> scoring, mixing;  // queries and keys; values and the output's gradients
-};
-
-// The tokens of one head, as they lie in a buffer.
-struct Tokens {
-  char* data = nullptr;
-  int64_t stride = 0;      // in bytes
-  int dim = 0, bytes = 0;  // of one token
-  DType dtype = DType::kNone;
 };
 
 // S is the type of sums.

@@ -1,7 +1,7 @@
 // The softmax of a block and its derivative. Compiled once for each INSTRUCTION_SET, so it calls no
 // inline function of a shared header, whose code the compilations would share.
-#include "cpu/attention/conversions.h"
 #include "cpu/attention/products.h"
+#include "cpu/common/conversions.h"
 
 namespace jax_prune::cpu {
 namespace {
@@ -122,6 +122,13 @@ struct Softmax : Vectors<S> {
     if (block.mixing.sums) add_partners(block, block.mixing, block.weights, keep);
   }
 };
+
+template <class S>
+void store(const S* from, int width, const S* factors, const Tokens& to, Span chosen) {
+  for (uint32_t token = chosen.begin; token < chosen.end; ++token, from += width) {
+    store_token(from, *factors++, to, token);
+  }
+}
 
 // Wider vectors speed up tiles, and hardly lists.
 constexpr int kTileCost = 32768 / kVectorBytes;

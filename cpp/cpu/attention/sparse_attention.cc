@@ -16,19 +16,6 @@ namespace {
 // Fewer pairs and rows than this are not worth another thread.
 constexpr int64_t kThreadPairs = 1 << 12;
 
-template <class Visitor>
-void visit_sum_type(DType dtype, Visitor visit) {
-  using enum DType;
-  if (dtype == kF64) return visit(double{});
-  require(dtype == kF16 || dtype == kBF16 || dtype == kF32,
-          "expected float16, bfloat16, float32 or float64");
-  visit(float{});
-}
-
-void clear(const Tensor& tensor) {
-  if (tensor.elements) std::memset(tensor.data, 0, tensor.elements * tensor.itemsize);
-}
-
 // Calls `work(window, group)` for each window of each group. Threads take the windows of one head
 // at a time, whose partners may then stay in the cache.
 template <class S, class Work>

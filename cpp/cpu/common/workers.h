@@ -39,6 +39,13 @@ struct Workers {
     while (progress->done < items) std::this_thread::yield();
     if (progress->error) std::rethrow_exception(progress->error);
   }
+
+  // Calls `work(begin, end)` for ranges of `size` items.
+  void for_each_range(int64_t items, int64_t size,
+                      const std::function<void(int64_t, int64_t)>& work) const {
+    for_each((items + size - 1) / size,
+             [&](int64_t range) { work(range * size, std::min((range + 1) * size, items)); });
+  }
 };
 
 }  // namespace jax_prune::cpu

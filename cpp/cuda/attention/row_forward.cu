@@ -77,6 +77,7 @@ template <class T>
 __global__ void __launch_bounds__(kRowThreads)
     weigh_rows(const __grid_constant__ Attention a, const __grid_constant__ Tensor weights,
                const __grid_constant__ RowGrid grid) {
+  if (grid.pass.has_tiles && !*grid.pass.leaves_rows) return;
   const RowGroup group(grid, a.rows, threadIdx.x / kWarpSize);
   const QueryRow<T> row(a, group);
   const auto softmax = softmax_of(row);

@@ -65,15 +65,11 @@ int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
   return is_cheap ? Tuning::kTileCost : 0;
 }
 
-Pass pass_by_rows(const Attention& a, const Groups& groups, int64_t interleaved) {
-  require(a.query.size[1] % 8 == 0 && (!a.value || a.value.size[1] % 8 == 0),
-          "head sizes must be padded to multiples of 8");
-  return {groups, std::max<int64_t>(interleaved, 1)};
-}
-
 Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t columns, const Groups& groups,
                int64_t interleaved, int64_t room_for_cuts) {
-  Pass pass = pass_by_rows(a, groups, interleaved);
+  require(a.query.size[1] % 8 == 0 && (!a.value || a.value.size[1] % 8 == 0),
+          "head sizes must be padded to multiples of 8");
+  Pass pass{groups, std::max<int64_t>(interleaved, 1)};
   if (!suits_tiles(a)) return pass;
   require(room_for_cuts >= 0, "scratch is too small");
   pass.has_tiles = true;
@@ -139,7 +135,12 @@ void sparse_attention(const Attention& a, const AttentionResults& results, cudaS
 
 void sparse_attention_weights(const Attention& a, const Tensor& weights, cudaStream_t stream) {
   clear(weights, stream);
-  weigh_by_rows(a, weights, pass_by_rows(a, Groups::singles(a.examples), a.interleaved), stream);
+  if (a.examples == 0) return;
+  // No window is cut: its parts would have to wait for each other's totals.
+  Pass pass = plan_query_pass(a, std::min<int64_t>(room_for_cuts(a, a.scratch.bytes, false), 0));
+  assign_scratch({&pass}, a.scratch.data, stream);
+  if (pass.has_tiles) weigh_by_tiles(a, weights, pass, stream);
+  if (pass.has_rows) weigh_by_rows(a, weights, pass, stream);
 }
 
 void sparse_attention_grad(const Attention& a, const AttentionResults& results,

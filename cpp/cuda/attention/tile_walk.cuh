@@ -19,6 +19,8 @@ constexpr Cells kAllCells = ~0u;
 // The cells of one of a thread's two rows.
 __device__ constexpr Cells cells_of_half(int half) { return 0x33333333u << 2 * half; }
 
+__device__ inline uint32_t own_bitmap_word() { return threadIdx.x % 4 * 32 + threadIdx.x / 4; }
+
 // Beyond this, a logit must be rounded before its peak or log-sum-exp is subtracted, and alike in
 // every pass, or it would miss them. Below it, one fused instruction does both.
 constexpr float kMaxFusedLogit = 1024;
@@ -58,6 +60,7 @@ struct WalkShape {
   int own_tiles;    // that hold the window's own rows
   int stages;       // one or two, that each hold two tiles of gathered rows
   bool of_columns;  // a window of keys, whose tiles gather queries
+  bool gathers_both = true;
 };
 
 // The arrays that a kernel reads or writes by rows. Some may be null.
@@ -113,7 +116,7 @@ class TileWalk {
     indices_ = kept(pattern.tile_indices.example<uint32_t>(example) + first * kTileSide +
                     Tile::own_row(0));
     bitmap_ = kept(pattern.tile_bitmaps.example<uint32_t>(example) + first * kBitmapWords +
-                   threadIdx.x % 4 * 32 + threadIdx.x / 4);
+                   own_bitmap_word());
     if (left_ > 0) read_columns();
     find_arrays(arrays, lse, example, rows);
     __syncthreads();
@@ -130,7 +133,7 @@ class TileWalk {
       own_tile(i).gather({shared().own[i], rows.end}, own, own_offset_);
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) gathered_[i] = {shared().gathered[i], columns()};
+    for (int i = 0; i <= kShape.gathers_both; ++i) gathered_[i] = {shared().gathered[i], columns()};
     skip_masked(0);
     fetch(0);
   }
@@ -138,6 +141,9 @@ class TileWalk {
   __device__ Tile own_tile(uint32_t i) const { return {start_ + i * Tile::kBytes}; }
   __device__ Shared& shared() const { return *shared_pointer<Shared>(start_ + kTileBytes); }
   __device__ uint32_t ones() const { return address_of(offsetof(Shared, ones)); }
+
+  // With the one in use, and until the next is prefetched.
+  __device__ uint32_t tiles_left() const { return left_when_fetched_; }
 
   // Whether a row lies in the window and is no padding.
   __device__ bool is_present(uint32_t row) const {
@@ -160,7 +166,8 @@ class TileWalk {
       skip_masked(turn ^ 1);
       wait_for_copies();
       stage.first.round_for_tensor_cores();
-      if constexpr (!kLeavesSecondUnrounded) stage.second.round_for_tensor_cores();
+      if constexpr (kShape.gathers_both && !kLeavesSecondUnrounded)
+        stage.second.round_for_tensor_cores();
       publish_tiles();
       use(stage, Cells{shared().cells[turn][threadIdx.x]}, [&] {
         if constexpr (kShape.stages > 1) fetch(turn ^ 1);
@@ -251,9 +258,11 @@ class TileWalk {
   __device__ void fetch(uint32_t turn) {
     is_fetched_ = left_ > 0;
     if (!is_fetched_) return;
+    left_when_fetched_ = left_;
     const Stage stage = stage_of(turn);
     stage.first.gather(gathered_[0], next_columns_, own_offset_);
-    stage.second.gather(gathered_[1], next_columns_, own_offset_);
+    if constexpr (kShape.gathers_both)
+      stage.second.gather(gathered_[1], next_columns_, own_offset_);
     if (!is_thinned_) {
       const uint32_t word = turn * kTileThreads + threadIdx.x;
       start_copy<sizeof(Cells)>(address_of(offsetof(Shared, cells) + word * sizeof(Cells)), bitmap_,
@@ -352,6 +361,7 @@ class TileWalk {
   bool is_thinned_ = false;  // by masks, which have then put its cells in place
 
   bool is_fetched_;  // a tile is on its way
+  uint32_t left_when_fetched_;
 };
 
 }  // namespace jax_prune::cuda

@@ -230,11 +230,11 @@ class BlockProduct {
 };
 
 // Calls `visit` with the ProductKind for `dtype`, of size 64 or 128. Doubles have only the first.
-template <class Visitor>
+template <bool kMayBeLarge = true, class Visitor>
 void visit_product(DType dtype, bool full_precision, int size, Visitor visit) {
   visit_float(dtype, [&]<class T>(T) {
     const auto with = [&]<bool kTensorCores>(std::bool_constant<kTensorCores>) {
-      if constexpr (sizeof(T) < 8) {
+      if constexpr (kMayBeLarge && sizeof(T) < 8) {
         if (size == 128) return visit(ProductKind<T, 128, kTensorCores>{});
       }
       visit(ProductKind<T, 64, kTensorCores>{});

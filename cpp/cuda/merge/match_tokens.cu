@@ -26,7 +26,7 @@ __device__ float inverse(float x) { return __fdividef(1, x); }
 __device__ double inverse(double x) { return 1 / x; }
 
 // The blocks of a cluster share a tile, and each takes a part of the targets.
-template <class T>
+template <class Kind, class T = typename Kind::Element>
 __global__ void __launch_bounds__(kTileThreads)
     match(const __grid_constant__ Matching p, Divisor splits, Divisor tiles) {
   using S = Sum<T>;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kTileThreads)
     loaded.advance(dim);
   };
 
-  BlockProduct<ProductKind<T, kSize, sizeof(T) == 2>, Adjacent::kTerms, Adjacent::kTerms> product;
+  BlockProduct<Kind, Adjacent::kTerms, Adjacent::kTerms> product;
   Match<S> best[2];
   product.add(own_tiles * max(ceil_div(dim, kStepTerms<T>), 1u), load, [&] {
     const uint32_t tile = added.tile;
@@ -114,12 +114,13 @@ void match_tokens(const Matching& p, cudaStream_t stream) {
   require(p.metric.size[1] * p.metric.itemsize <= INT32_MAX, "the metric's rows are too long");
   const int64_t tiles = ceil_div(p.targets.size[0], kSize), blocks = p.examples * tiles;
   if (blocks == 0) return;
-  visit_float(p.metric.dtype, [&]<class T>(T) {
+  visit_product<false>(p.metric.dtype, p.full_precision, kSize, [&]<class Kind>(Kind) {
     constexpr int kBusyBlocks = 4;  // on each multiprocessor
-    const int splits = std::clamp<int64_t>(kBusyBlocks * multiprocessors() / blocks, 1,
-                                           std::min<int64_t>(tiles, max_cluster_blocks(match<T>)));
-    launch(match<T>, {blocks * splits, kTileThreads, product_shared_bytes(kSize), splits}, stream,
-           p, Divisor(splits), Divisor(tiles));
+    const int splits =
+        std::clamp<int64_t>(kBusyBlocks * multiprocessors() / blocks, 1,
+                            std::min<int64_t>(tiles, max_cluster_blocks(match<Kind>)));
+    launch(match<Kind>, {blocks * splits, kTileThreads, product_shared_bytes(kSize), splits},
+           stream, p, Divisor(splits), Divisor(tiles));
   });
 }
 

@@ -9,6 +9,7 @@ namespace jax_prune::cuda {
 // The even rows of `metric` are sources, and the odd ones targets. A norm of 0 marks padding.
 struct Matching {
   int64_t examples;
+  bool full_precision;
   Tensor metric, norms;
   Tensor similarity, targets;  // results: each source's best cosine, and the target that has it
 };

@@ -56,7 +56,7 @@ void launch_add_shares(const RankTask& task, const Shares& shares, cudaStream_t 
 
 void sum_gradients(const RankTask& task, const Tensor& d_x, void* d_x_sums, const Tensor& d_kernel,
                    Scratch scratch, cudaStream_t stream) {
-  const XGradient x{Rows(d_x), static_cast<char*>(d_x_sums),
+  const XGradient x{StackedRows(d_x), static_cast<char*>(d_x_sums),
                     ItemTiles(task, d_x ? task.x.width : 0, task.splits)};
   const RunBlocks runs(task);
   const Grid pass{d_x ? task.lists.count * runs.list_blocks.value() : 0, RunBlocks::kThreads};

@@ -23,8 +23,13 @@ __device__ inline bool has_mutual_pairs(const RankTask& task, uint32_t list) {
 }
 
 template <class T>
-__device__ Matrix<T> matrix_of(const Rows& rows) {
+__device__ Matrix<T> matrix_of(const StackedRows& rows) {
   return {rows.data, rows.width};
+}
+
+// Class 0 takes the own ranks that name no weights.
+__device__ inline uint32_t class_of(const RankTask& task, uint32_t own_rank) {
+  return own_rank > task.ranks ? 0 : own_rank;
 }
 
 struct Item {
@@ -37,7 +42,7 @@ struct Item {
         row(number % task.items),
         entries(matrix_of<int32_t>(task.table).at(row_in(task.table), 0)) {}
 
-  __device__ uint32_t row_in(const Rows& rows) const { return rows.first(example) + row; }
+  __device__ uint32_t row_in(const StackedRows& rows) const { return rows.first(example) + row; }
 
   __device__ int32_t own_rank() const { return entries[0]; }
   __device__ int32_t rank(uint32_t slot) const { return entries[1 + 2 * slot]; }
@@ -57,10 +62,18 @@ struct Item {
            ((max(own, rank(slot)) > ranks) | (neighbour(slot) >= task.items.value()));
   }
 
+  // The first round's slots lie all over the row, so that the later ones find it in the cache.
   __device__ bool is_bad(const RankTask& task) const {
+    constexpr uint32_t kInFlight = 4;
+    const uint32_t rounds = ceil_div(task.ranks, kInFlight);
     bool bad = false;
-#pragma unroll 4
-    for (uint32_t slot = 0; slot < task.ranks; ++slot) bad |= is_bad(task, slot);
+#pragma unroll 1
+    for (uint32_t round = 0; round < rounds; ++round) {
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        bad |= is_bad(task, min((i + 1) * rounds - 1 - round, task.ranks - 1));
+      }
+    }
     return bad;
   }
 
@@ -83,8 +96,8 @@ struct Item {
 
   // The rank of the spans that it belongs to.
   __device__ uint32_t sound_rank(const RankTask& task) const {
-    const uint32_t own = own_rank();
-    return is_bad(task) || own > task.ranks ? 0 : own;
+    const uint32_t own = class_of(task, own_rank());
+    return is_bad(task) ? 0 : own;
   }
 };
 

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kTileThreads, Kind::resident_blocks)
     mix(const __grid_constant__ RankTask task, const __grid_constant__ ItemTiles tiles) {
   using T = typename Kind::Element;
   const ItemTile<Kind::size> tile(task, tiles, blockIdx.x);
-  if (tile.rank == 0) return fill_unranked<T>(tile, task.out);
+  fill_unranked<T>(tile, task.out);
   const uint32_t* own_rows = tile.own_rows(task.out);
   if (!__syncthreads_or(tile.has_item)) return;
 

@@ -38,13 +38,13 @@ class SmallMap {
 };
 
 // The rows of all examples as one matrix.
-struct Rows {
+struct StackedRows {
   char* data = nullptr;
   uint32_t width = 0;
   SmallMap first;  // an example's first row
 
-  Rows() = default;
-  explicit Rows(const Tensor& tensor)
+  StackedRows() = default;
+  explicit StackedRows(const Tensor& tensor)
       : data(static_cast<char*>(tensor.data)), width(tensor.size[1]), first(tensor.batch, width) {}
 };
 
@@ -77,7 +77,7 @@ struct alignas(16) Span {
   uint32_t rank, begin, end;
 };
 
-// Lists in the order of own ranks. Without them, a block passes over the items of other ranks.
+// Lists in the order of own ranks. Without them, each block groups a window of its list itself.
 struct SortedLists {
   uint32_t* items = nullptr;  // [lists, length]
   uint32_t* ends = nullptr;   // [lists, ranks + 1]
@@ -88,23 +88,39 @@ struct SortedLists {
   uint32_t* are_mutual = nullptr;
 };
 
+// For so many places and classes of own ranks, a block can group a window.
+constexpr int kMaxWindow = 1024, kMaxGroupedClasses = 32;
+
+// The most tiles that so many places can make.
+HOST_DEVICE int64_t most_tiles(int64_t places, int64_t classes, int tile_size) {
+  return (places + classes * (tile_size - 1)) / tile_size;
+}
+
 // An item's number is example * items + row.
 struct RankTask {
   DType dtype;
   bool full_precision;
   uint32_t ranks;
   Divisor items;
-  Rows table, x, out;  // `out` may be its cotangent
+  StackedRows table, x, out;  // `out` may be its cotangent
   Kernels kernels;
   Lists lists;
   uint32_t length;  // of a list
   int tile_size;
-  int splits;  // so many blocks share the steps of a tile, which must then be small
+  int splits;       // so many blocks share the steps of a tile, which must then be small
+  uint32_t window;  // the places that a block groups; just one tile needs no grouping
   SortedLists sorted;
 };
 
 // Sets `task.sorted`, unless there are very many ranks or `scratch` has too little to give.
 void sort_items(RankTask& task, bool checks_pairs, Scratch& scratch, cudaStream_t stream);
+
+// These two take each example alone, with offsets of 32 bits. The first needs few ranks, and the
+// second few pairs in an example and a gradient of the kernel for each.
+constexpr int kMaxFewRanks = 32, kMaxFewPairs = 4096;
+void mix_few_items(const RankTask& task, int64_t examples, cudaStream_t stream);
+void differentiate_few_items(const RankTask& task, int64_t examples, const Tensor& d_x,
+                             const Tensor& d_kernel, cudaStream_t stream);
 
 void mix_neighbours(const RankTask& task, cudaStream_t stream);
 

@@ -145,7 +145,7 @@ void sort_items(RankTask& task, bool checks_pairs, Scratch& scratch, cudaStream_
   chunks.length = round_up(ceil_div(task.length, kMaxChunks), kThreads);
   chunks.count = ceil_div(task.length, chunks.length);
   SortedLists sorted;
-  sorted.tile_count = (task.length + classes * (task.tile_size - 1)) / task.tile_size;
+  sorted.tile_count = most_tiles(task.length, classes, task.tile_size);
 
   Scratch rest = scratch;
   sorted.tiles = rest.take<Span>(lists * sorted.tile_count);

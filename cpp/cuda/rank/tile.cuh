@@ -3,20 +3,22 @@
 #pragma once
 
 #include "cuda/common/block_product.cuh"
-#include "cuda/rank/item.cuh"
+#include "cuda/rank/window.cuh"
 
 namespace jax_prune::cuda {
 
 struct ItemTiles {
-  Divisor splits, bands, tiles, classes;
+  Divisor splits, bands, window_tiles, tiles;
   int64_t blocks;
 
   ItemTiles(const RankTask& task, uint32_t columns, int splits)
       : splits(splits),
         bands(ceil_div(columns, task.tile_size)),
+        window_tiles(task.window > task.tile_size
+                         ? most_tiles(task.window, task.ranks + 1, task.tile_size)
+                         : task.ranks + 1),
         tiles(task.sorted.items ? task.sorted.tile_count
-                                : ceil_div(task.length, task.tile_size) * (task.ranks + 1)),
-        classes(task.ranks + 1),
+                                : ceil_div(task.length, task.window) * window_tiles.value()),
         blocks(task.lists.count * tiles.value() * ceil_div(columns, task.tile_size) * splits) {}
 };
 
@@ -80,7 +82,8 @@ template <int kSize>
 struct ItemTile {
   const RankTask& task;
   uint32_t split, list, first_column, rank;
-  bool has_item;
+  bool has_item;                   // to multiply for
+  bool has_unranked_item, is_bad;  // one without a rank, or with a bad pair
   Item item;
 
   __device__ ItemTile(const RankTask& task, const ItemTiles& blocks, uint32_t block)
@@ -89,17 +92,31 @@ struct ItemTile {
     list = block / blocks.bands / blocks.tiles;
     first_column = block % blocks.bands * kSize;
     const uint32_t number = block / blocks.bands % blocks.tiles;
-    const uint32_t begin = number / blocks.classes * kSize;
-    Span span{number % blocks.classes, begin, min(begin + kSize, task.length)};
-    if (task.sorted.items) span = task.sorted.tiles[block / blocks.bands];
-    rank = span.rank;
-    has_item = span.begin + threadIdx.x < span.end;
-    item = Item(task, has_item ? listed_item(task, list, span.begin + threadIdx.x) : 0);
-    if (!task.sorted.items) has_item &= item.sound_rank(task) == rank;
+    uint32_t place = kNoRow;
+    if (task.sorted.items) {
+      const Span span = task.sorted.tiles[block / blocks.bands];
+      rank = span.rank;
+      if (span.begin + threadIdx.x < span.end) place = span.begin + threadIdx.x;
+    } else {
+      const uint32_t begin = number / blocks.window_tiles * task.window;
+      const uint32_t size = min(task.window, task.length - begin);
+      Member member{number % blocks.window_tiles, threadIdx.x};
+      if (task.window > kSize) member = group_window<kSize>(task, list, begin, size, member.rank);
+      rank = member.rank;
+      if (member.place < size) place = begin + member.place;
+    }
+    item = Item(task, place != kNoRow ? listed_item(task, list, place) : 0);
+    // Sorting has put the items with a bad pair in class 0.
+    const bool is_known = task.sorted.items && rank != 0;
+    is_bad = !is_known && place != kNoRow && item.is_bad(task);
+    const bool is_own =
+        place != kNoRow && (task.sorted.items || class_of(task, item.own_rank()) == rank);
+    has_item = is_own && rank != 0 && !is_bad;
+    has_unranked_item = is_own && !has_item;
   }
 
   // Where the items lie in `rows`. Other threads may read this after a barrier.
-  __device__ const uint32_t* own_rows(const Rows& rows) const {
+  __device__ const uint32_t* own_rows(const StackedRows& rows) const {
     __shared__ uint32_t numbers[kSize];
     if (threadIdx.x < kSize) numbers[threadIdx.x] = has_item ? item.row_in(rows) : kNoRow;
     return numbers;
@@ -118,7 +135,7 @@ struct ItemTile {
   // Calls `use(layers, filled, first_rank)` until all neighbours have been in a layer, as rows of
   // `rows`. A rank that an item repeats comes again. `use` must end with a barrier.
   template <class Use>
-  __device__ void for_all_neighbours(const Rows& rows, Use use) const {
+  __device__ void for_all_neighbours(const StackedRows& rows, Use use) const {
     constexpr uint32_t kCount = Layers<kSize>::kCount, kRepeats = 1 << kCount;
     auto& layers = Layers<kSize>::of_block();
     __shared__ uint4 by_warp;
@@ -153,16 +170,15 @@ struct ItemTile {
 
 // Items without a rank get zeros, and those with a bad pair NaN.
 template <class T, int kSize>
-__device__ void fill_unranked(const ItemTile<kSize>& tile, const Rows& to) {
-  if (tile.split > 0) return;
-  const RankTask& task = tile.task;
-  const bool is_bad = tile.has_item && tile.item.is_bad(task);
+__device__ void fill_unranked(const ItemTile<kSize>& tile, const StackedRows& to) {
+  uint32_t lanes = __ballot_sync(kAllLanes, tile.has_unranked_item);
+  if (tile.split > 0 || !lanes) return;
   const uint32_t own_row = tile.item.row_in(to);
   const uint32_t end = min(tile.first_column + kSize, to.width);
-  for (uint32_t lanes = __ballot_sync(kAllLanes, tile.has_item); lanes; lanes &= lanes - 1) {
+  for (; lanes; lanes &= lanes - 1) {
     const int owner = __ffs(lanes) - 1;
     T* row = matrix_of<T>(to).at(__shfl_sync(kAllLanes, own_row, owner), 0);
-    const T value = static_cast<T>(__shfl_sync(kAllLanes, is_bad ? NAN : 0.f, owner));
+    const T value = static_cast<T>(__shfl_sync(kAllLanes, tile.is_bad ? NAN : 0.f, owner));
     for (uint32_t c = tile.first_column + lane(); c < end; c += kWarpSize) row[c] = value;
   }
 }

@@ -7,7 +7,7 @@
 namespace jax_prune::cuda {
 
 struct XGradient {
-  Rows rows;
+  StackedRows rows;
   char* sums;  // laid out as `rows`
   ItemTiles tiles;
 };
@@ -33,9 +33,9 @@ __device__ void find_x_gradient(const RankTask& task, const XGradient& d_x, uint
   using T = typename Kind::Element;
   const ItemTile<Kind::size> tile(task, d_x.tiles, block);
   const bool gathers = has_mutual_pairs(task, tile.list);
-  if (tile.rank == 0 && gathers) fill_unranked<T>(tile, d_x.rows);
+  if (gathers) fill_unranked<T>(tile, d_x.rows);
   const uint32_t* own_rows = tile.own_rows(gathers ? d_x.rows : task.out);
-  if (tile.rank == 0 || !__syncthreads_or(tile.has_item)) return;
+  if (!__syncthreads_or(tile.has_item)) return;
 
   const Matrix<T> weights = tile.template weights<T>();
   const auto sums = Matrix<Sum<T>>(d_x.sums, task.x.width).from(tile.first_column);

@@ -3,7 +3,7 @@
 //   Slot               has `extent()` and `source(place, start, length)`, as a RunSlot has
 //   kSlotBytes         what is read to know one
 //   kMayBeEven         whether all may have the same rows in the result
-//   reader(example)    a function that loads a Slot by its number
+//   reader(example)    a Reader, which loads a Slot by its number
 //   report(plan, tile, source_of, rows_before)     writes any further results
 #pragma once
 
@@ -32,19 +32,23 @@ __device__ int32_t find_source(uint32_t row, const SlotCounts& layout, const Dir
   return directory.slot(slot, slot_at).source(row - start.to, start.from, length);
 }
 
-// For a row to each block and a slot to each lane. No barrier stands before the copy. If the
-// grid has one more block for each row, that reports while the others copy.
+// For one example, a row to each block and a slot to each lane. No barrier stands before the copy,
+// and the first load waits for no other argument. If the grid has one more block for each row, that
+// reports while the others copy.
 template <class Layout>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
-    copy_row_by_warps(const __grid_constant__ CopyPlan plan,
+    copy_row_by_warps(const typename Layout::Reader slot_at, uint32_t slots,
+                      const __grid_constant__ CopyPlan plan,
                       const __grid_constant__ Layout layout) {
   __shared__ uint32_t rows_before[kWarpSize + 1];
-  const bool copies = blockIdx.x < plan.tiles;
-  const Tile tile = plan.tile(copies ? blockIdx.x : (blockIdx.x - plan.tiles) * plan.parts.value());
   typename Layout::Slot slot = {};
-  if (lane() < layout.slots) slot = layout.reader(tile.example)(lane());
+  if (lane() < slots) slot = slot_at(lane());
+  plan.prefetch.start();
+  const bool copies = blockIdx.x < plan.tiles;
+  Tile tile = plan.tile(copies ? blockIdx.x : (blockIdx.x - plan.tiles) * plan.parts.value());
+  tile.example = 0;
   const TileCopy copy(plan, tile);
-  const Rows end = running_sum_over_warp(lane() < layout.slots ? slot.extent() : Rows{});
+  const Rows end = running_sum_over_warp(lane() < slots ? slot.extent() : Rows{});
   const Rows start = from_earlier_lane(end, 1);
   const uint32_t row = tile.first_row;
   const int32_t own = slot.source(row - start.to, start.from, plan.length);
@@ -61,15 +65,61 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
       [&](uint32_t number) { return rows_before[number]; });
 }
 
-// Each block sums all slots for itself.
+// The same for tiles of several rows. Each warp lists the slots for itself, and a row looks for its
+// own from the tile's first on.
+template <class Layout>
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
+    copy_rows_by_warps(const typename Layout::Reader slot_at, uint32_t slots,
+                       const __grid_constant__ CopyPlan plan,
+                       const __grid_constant__ Layout layout) {
+  __shared__ struct {
+    Rows starts[kWarpSize + 1];
+    typename Layout::Slot slots[kWarpSize];
+  } by_warp[kCopyThreads / kWarpSize];
+  typename Layout::Slot slot = {};
+  if (lane() < slots) slot = slot_at(lane());
+  plan.prefetch.start();
+  Tile tile = plan.tile(blockIdx.x);
+  tile.example = 0;
+  const TileCopy copy(plan, tile);
+  auto& listed = by_warp[threadIdx.x / kWarpSize];
+  if (lane() == 0) listed.starts[0] = {};
+  const Rows end = running_sum_over_warp(lane() < slots ? slot.extent() : Rows{});
+  listed.starts[lane() + 1] = end;
+  listed.slots[lane()] = slot;
+  const uint32_t first = __popc(__ballot_sync(kAllLanes, end.to <= tile.first_row));
+  __syncwarp();
+
+  const auto source_of = [&](uint32_t i) {
+    const uint32_t row = tile.first_row + i;
+    uint32_t number = first;
+#pragma unroll 1
+    while (number < slots && listed.starts[number + 1].to <= row) ++number;
+    const Rows start = listed.starts[number];
+    return number < slots ? listed.slots[number].source(row - start.to, start.from, plan.length)
+                          : kFilled;
+  };
+  copy.run(source_of);
+  layout.report(plan, tile, source_of, [&](uint32_t number) { return listed.starts[number].to; });
+}
+
+// Each block sums all slots for itself. For a single example, the first load waits for no other
+// argument.
 template <int kSlotsPerThread, class Layout>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
-    copy_few_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout) {
+    copy_few_slots(const typename Layout::Reader first_reader, uint32_t slots, bool is_single,
+                   const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout) {
   __shared__ Directory<typename Layout::Slot, kSlotsPerThread> directory;
   __shared__ int32_t sources[kMaxTileRows];
+  auto slot_at = first_reader;
+  if (!is_single) slot_at = layout.reader(plan.tile(blockIdx.x).example);
+  const typename decltype(directory)::Loaded loaded(slot_at, slots);
+  plan.prefetch.start();
+  // The copy is prepared while the slots arrive, if the registers hold both.
+  if constexpr (kSlotsPerThread > 1) directory.build(loaded, slots, {});
   const Tile tile = plan.tile(blockIdx.x);
-  const auto slot_at = layout.reader(tile.example);
-  directory.build(slot_at, layout.slots, {});
+  const TileCopy copy(plan, tile);
+  if constexpr (kSlotsPerThread == 1) directory.build(loaded, slots, {});
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
     const uint32_t row = tile.first_row + i;
@@ -77,7 +127,6 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
                      ? find_source(row, layout, directory, slot_at, 0, layout.slots, plan.length)
                      : kFilled;
   }
-  const TileCopy copy(plan, tile);
   __syncthreads();
   const auto source_of = [&](uint32_t i) { return sources[i]; };
   copy.run(source_of);
@@ -111,7 +160,7 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
   const Rows start{sum_over_block(own).from, rows_before(first)};
   __syncthreads();
   const auto slot_at = [&](uint32_t i) { return read(first + i); };
-  directory.build(slot_at, count, start);
+  directory.build({slot_at, count}, count, start);
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
     const uint32_t row = tile.first_row + i;
@@ -132,7 +181,8 @@ struct SharedSums {
         slots(slots),
         example_words(int64_t{2} * chunks + slots + 1 + plan.count),
         words(reinterpret_cast<uint32_t*>(scratch.data)) {
-    require(scratch.bytes / 4 >= plan.copy.examples * example_words, "too little scratch space");
+    require(scratch.bytes / 4 > plan.copy.examples * example_words, "too little scratch space");
+    next_tile = words + plan.copy.examples * example_words;
   }
 
   __device__ uint32_t* totals(uint32_t example) const { return words + example * example_words; }
@@ -142,7 +192,7 @@ struct SharedSums {
 
   uint32_t chunks, slots;
   int64_t example_words;
-  uint32_t* words;
+  uint32_t *words, *next_tile;
 };
 
 template <class Layout>
@@ -184,7 +234,7 @@ __device__ void list_sources(const CopyPlan& plan, const Layout& layout, const S
     const uint32_t first = chunk * kCopyThreads;
     const auto slot_at = [&, read = layout.reader(example)](uint32_t i) { return read(first + i); };
     const uint32_t count = min(layout.slots - first, uint32_t{kCopyThreads});
-    directory.build(slot_at, count, start);
+    directory.build({slot_at, count}, count, start);
     if (share == 0 && threadIdx.x < count) {
       uint32_t* starts = sums.starts(example) + first;
       const Rows next = directory.start(threadIdx.x + 1);
@@ -201,37 +251,62 @@ __device__ void list_sources(const CopyPlan& plan, const Layout& layout, const S
   }
 }
 
+// A thread takes consecutive rows, which mostly share a slot and so a trip to memory.
+template <class Layout>
+__device__ void find_even_sources(const CopyPlan& plan, const Layout& layout, const Tile& tile,
+                                  const uint32_t* starts, int32_t* sources) {
+  const auto slot_at = layout.reader(tile.example);
+  const uint32_t share = ceil_div(tile.rows, kCopyThreads) | 1;  // odd, against bank conflicts
+  const uint32_t end = min((threadIdx.x + 1) * share, tile.rows);
+  for (uint32_t i = threadIdx.x * share; i < end;) {
+    const uint32_t number = (tile.first_row + i) / layout.by_even_rows;
+    const auto slot = slot_at(min(number, layout.slots - 1));
+    const uint32_t start = starts[min(number, layout.slots - 1)];
+#pragma unroll 1
+    for (uint32_t place = tile.first_row + i - number * layout.even_rows;
+         i < end && place < layout.even_rows; ++i, ++place) {
+      sources[i] = number < layout.slots ? slot.source(place, start, plan.length) : kFilled;
+    }
+  }
+}
+
 // The blocks sum the slots together, so the work is linear in their number.
 template <class Layout>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
     copy_many_slots(const __grid_constant__ CopyPlan plan, const __grid_constant__ Layout layout,
                     const __grid_constant__ SharedSums sums) {
+  if (global_thread() == 0) *sums.next_tile = gridDim.x;
   sum_chunks(layout, sums, plan.copy.examples);
   sync_grid();
   list_sources(plan, layout, sums);
   sync_grid();
   __shared__ int32_t sources[kMaxTileRows];
-  for (uint32_t number = blockIdx.x; number < plan.tiles; number += gridDim.x) {
+  __shared__ uint32_t next_tile;
+  // Tiles go to whichever block is free, so that the blocks stay close together in memory.
+  for (uint32_t number = blockIdx.x; number < plan.tiles;) {
+    uint32_t next = gridDim.x;
+    if (threadIdx.x == 0 && next < plan.tiles) next = atomicAdd(sums.next_tile, 1);
     const Tile tile = plan.tile(number);
     const uint32_t *starts = sums.starts(tile.example), *listed = sums.sources(tile.example);
     const auto rows_before = [&](uint32_t slot) {
       return layout.even_rows ? slot * layout.even_rows : starts[slot];
     };
-    const auto slot_at = layout.reader(tile.example);
-    const uint32_t total = rows_before(layout.slots);
+    if (Layout::kMayBeEven && layout.even_rows) {
+      find_even_sources(plan, layout, tile, starts, sources);
+    } else {
+      const uint32_t total = starts[layout.slots];
 #pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
-      const uint32_t row = tile.first_row + i,
-                     slot = min(row / layout.by_even_rows, layout.slots - 1);
-      const int32_t source = layout.even_rows ? slot_at(slot).source(row - rows_before(slot),
-                                                                     starts[slot], plan.length)
-                                              : listed[row];
-      sources[i] = row < total ? source : kFilled;
+      for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
+        const int32_t source = listed[tile.first_row + i];
+        sources[i] = tile.first_row + i < total ? source : kFilled;
+      }
     }
+    if (threadIdx.x == 0) next_tile = next;
     __syncthreads();
     const auto source_of = [&](uint32_t i) { return sources[i]; };
-    TileCopy(plan, tile).run(source_of);
     layout.report(plan, tile, source_of, rows_before);
+    TileCopy(plan, tile).run<false>(source_of);
+    number = next_tile;
     __syncthreads();
   }
 }
@@ -239,24 +314,32 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
 template <class Layout>
 void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cudaStream_t stream) {
   constexpr int kMostPerThread = 8, kMostSummedBytes = 128 * 1024;
+  constexpr int kCopiedPerSlotByte = 4;  // larger tiles lie too far apart in memory
   const int64_t slot_bytes = int64_t{layout.slots} * Layout::kSlotBytes;
   const int64_t rows = copy.examples * copy.rows.size[0];
   const int resident = kCopyBlocksResident * multiprocessors();
-  if (layout.slots <= kWarpSize && rows <= resident) {
+  if (copy.examples == 1 && layout.slots <= kWarpSize && rows <= resident) {
     const CopyPlan plan(copy, 0, 1);
     const Grid grid{plan.tiles + (plan.tiles + rows <= resident ? rows : 0), kCopyThreads};
-    return launch(copy_row_by_warps<Layout>, grid, stream, plan, layout);
+    return launch(copy_row_by_warps<Layout>, grid, stream, layout.reader(0), layout.slots, plan,
+                  layout);
   }
   if (layout.slots <= kMostPerThread * kCopyThreads) {
-    const CopyPlan plan(copy, kCopiedPerRead * slot_bytes);
+    const CopyPlan plan(copy, kCopiedPerSlotByte * slot_bytes);
+    // Looking for each unit's slot pays only while the copy is too short to hide a barrier.
+    if (copy.examples == 1 && layout.slots <= kWarpSize && plan.tiles <= 2 * resident) {
+      return launch(copy_rows_by_warps<Layout>, plan.grid(), stream, layout.reader(0), layout.slots,
+                    plan, layout);
+    }
     const auto kernel = layout.slots <= kCopyThreads ? copy_few_slots<1, Layout>
                                                      : copy_few_slots<kMostPerThread, Layout>;
-    return launch(kernel, plan.grid(), stream, plan, layout);
+    return launch(kernel, plan.grid(), stream, layout.reader(0), layout.slots, copy.examples == 1,
+                  plan, layout);
   }
   if constexpr (Layout::kMayBeEven) {
     if (layout.even_rows && slot_bytes <= kMostSummedBytes) {
       const int64_t most_rows = int64_t{layout.even_rows} * (kCopyThreads - 1);
-      const CopyPlan plan(copy, kCopiedPerRead * slot_bytes,
+      const CopyPlan plan(copy, kCopiedPerSlotByte * slot_bytes,
                           std::min<int64_t>(most_rows, kMaxTileRows));
       return launch(copy_own_slots<Layout>, plan.grid(), stream, plan, layout);
     }

@@ -13,7 +13,7 @@ __device__ void label(const Packing& p, Divisor by_seq, const CopyPlan& plan, co
   for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) {
     const int32_t source = source_of(i);
     const uint32_t row = tile.first_row + i;
-    int32_t segment = source < 0 ? INT32_MIN : -1, position = segment;
+    int32_t segment = label_without_token(source), position = segment;
     if (static_cast<uint32_t>(source) < plan.length) {
       segment = source / by_seq;
       position = row - offset_of(segment);
@@ -28,16 +28,6 @@ __device__ void label(const Packing& p, Divisor by_seq, const CopyPlan& plan, co
   }
 }
 
-struct Sequence {
-  int32_t length;
-  uint32_t seq;
-
-  __device__ Run run() const {
-    const uint32_t tokens = as_count(length);
-    return {{seq, tokens}, {}, tokens, tokens > seq};
-  }
-};
-
 template <bool kPacks>
 struct ByLengths : SlotCounts {
   using Slot = RunSlot<Sequence, !kPacks>;
@@ -47,10 +37,15 @@ struct ByLengths : SlotCounts {
   explicit ByLengths(const Packing& p)
       : SlotCounts(p.batch, kPacks ? 0 : p.seq), by_seq(p.seq), p(p) {}
 
-  __device__ auto reader(uint32_t example) const {
-    return [lengths = p.lengths.example<int32_t>(example), seq = uint32_t(p.seq)](uint32_t slot) {
-      return Slot{{lengths[slot], seq}};
-    };
+  struct Reader {
+    const int32_t* lengths;
+    uint32_t seq;
+
+    __device__ Slot operator()(uint32_t slot) const { return {{lengths[slot], seq}}; }
+  };
+
+  HOST_DEVICE Reader reader(uint32_t example) const {
+    return {p.lengths.example<int32_t>(example), static_cast<uint32_t>(p.seq)};
   }
 
   template <class Sources, class Before>
@@ -124,10 +119,17 @@ struct ByMask : SlotCounts {
         by_seq(p.seq),
         p(p) {}
 
-  __device__ auto reader(uint32_t example) const {
-    return [mask = p.mask.example<uint8_t>(example), places = places](uint32_t slot) {
+  struct Reader {
+    const uint8_t* mask;
+    uint32_t places;
+
+    __device__ Slot operator()(uint32_t slot) const {
       return Slot::load(mask + slot * kPlaces, places - slot * kPlaces);
-    };
+    }
+  };
+
+  HOST_DEVICE Reader reader(uint32_t example) const {
+    return {p.mask.example<uint8_t>(example), places};
   }
 
   template <class Sources, class Before>

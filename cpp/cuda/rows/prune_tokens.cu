@@ -1,164 +1,140 @@
 // Chooses tokens and copies them in one launch. Each block repeats the choice for its example.
-#include "cuda/common/scan.cuh"
 #include "cuda/rows/copy.cuh"
-#include "cuda/select/radix_search.cuh"
+#include "cuda/select/digit_search.cuh"
 #include "cuda/select/sort.cuh"
 
 namespace jax_prune::cuda {
 namespace {
 
-// Entries that are ranked by counting: at once, or after histograms have narrowed them down.
-constexpr int kCountedAtOnce = 160, kCounted = 64;
+constexpr int kFewItems = 4, kManyItems = kMaxPrunedLength / kCopyThreads;
 
-// The keys of all scores lie between these.
-constexpr uint32_t kForced = 0, kExcluded = ~0u;
+// Tokens are listed by score by counting those after each. A block does so for its own, or for more
+// where that spares it a search: for all up to its own, or for a whole short row.
+constexpr int kMaxRankedRows = 512, kRankedLength = 160;
 
-// A row's keys in shared memory, padded with excluded ones to whole tiles.
-struct Keys {
-  static constexpr int kItems = 4, kStep = kItems * kCopyThreads;
+template <int kItems>
+constexpr int kFewRanked = kItems == kFewItems ? 96 : 256;
 
-  const uint32_t* keys;
-  uint32_t length;
+// The keys of all scores come after this.
+constexpr uint32_t kForced = 0;
 
-  __device__ HeldTile<uint32_t, kItems> tile(uint32_t first) const {
-    HeldTile<uint32_t, kItems> tile;
-    const auto loaded = Vector<uint32_t, kItems>::load(keys + first);
+// A thread's consecutive tokens of one example.
+template <int kItems>
+struct Tokens {
+  Vector<uint32_t, kItems> keys;
+  uint32_t allowed = 0;  // a bit for each
+
+  __device__ static uint32_t index_of(int i, uint32_t thread = threadIdx.x) {
+    return thread * kItems + i;
+  }
+
+  __device__ Tokens(const Pruning& p, int64_t example) {
+    const uint32_t length = p.scores.size[0];
+    const uint32_t* scores = p.scores.example<uint32_t>(example);
+    const uint8_t* mask = p.mask ? p.mask.example<uint8_t>(example) : nullptr;
+    const uint8_t* keep = p.keep ? p.keep.example<uint8_t>(example) : nullptr;
+    Vector<uint8_t, kItems> is_allowed = {}, is_forced = {};
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) tile.set(i, {first + i, loaded[i]}, loaded[i] != kExcluded);
-    return tile;
-  }
-
-  template <class Visitor>
-  __device__ void for_each_tile(const Team&, Visitor visit) const {
-    for (uint32_t first = threadIdx.x * kItems; first < length; first += kStep) visit(tile(first));
-  }
-};
-
-class BestTokens {
- public:
-  explicit BestTokens(const Pruning& pruning) : p_(pruning) {}
-
-  // Called by the whole block. Stores the tokens of places first, first + 1, ... in `sources`.
-  __device__ void find(int64_t example, int64_t first, int count, bool leads,
-                       int32_t* sources) const {
-    static_assert(kMaxPrunedLength % Keys::kStep == 0);
-    static_assert(kMaxRankedTokens * sizeof(Entry<uint32_t>) <= kHistogramBytes);
-    __shared__ uint4 key_words[kMaxPrunedLength / 4], memory[kHistogramBytes / sizeof(uint4)];
-    const Keys keys{reinterpret_cast<uint32_t*>(key_words),
-                    static_cast<uint32_t>(p_.scores.size[0])};
-    int32_t k = p_.indices.size[0];
-    if (p_.num_keep) k = max(min(*p_.num_keep.example<int32_t>(example), k), 0);
-    for (int i = threadIdx.x; i < count; i += kCopyThreads) sources[i] = keys.length;
-    load_keys(example, reinterpret_cast<uint32_t*>(key_words));
-    const auto end = end_of_winners(keys, k, reinterpret_cast<char*>(memory));
-
-    const auto put = [&](uint32_t place, uint32_t index) {
-      if (place >= first && place < first + count) sources[place - first] = index;
-    };
-    auto* winners = reinterpret_cast<Entry<uint32_t>*>(memory);
-    uint32_t total = 0;
-    for (uint32_t start = 0; start < keys.length; start += Keys::kStep) {
-      const auto tile = keys.tile(start + threadIdx.x * Keys::kItems);
-      const uint32_t wins = mask_before(tile, end);
-      const Sums sums = scan_block<kCopyThreads>(__popc(wins));
-      uint32_t place = total + sums.before;
-      total += sums.total;
-      if (!p_.keep_order) store_entries(tile, wins, winners + place);
+    for (int i = 0; i < kItems; ++i) {
+      const uint32_t token = index_of(i);
+      keys[i] = token < length ? scores[token * p.scores.stride[0]] : 0;
+      if (token < length) is_allowed[i] = mask ? mask[token * p.mask.stride[0]] : 1;
+      if (token < length && keep) is_forced[i] = keep[token * p.keep.stride[0]];
+    }
 #pragma unroll
-      for (int i = 0; i < Keys::kItems; ++i) {
-        if (p_.keep_order && has_bit(wins, i)) put(place++, tile.held_indices[i]);
-      }
-    }
-    __syncthreads();
-    if (!p_.keep_order) {
-      for (int i = threadIdx.x; i < total; i += kCopyThreads) {
-        put(total - 1 - count_after(winners[i], winners, total), winners[i].index);
-      }
-      __syncthreads();
-    }
-
-    for (int i = threadIdx.x; leads && i < count; i += kCopyThreads) {
-      p_.indices.example<int32_t>(example)[(first + i) * p_.indices.stride[0]] = sources[i];
-      p_.in_use.example<bool>(example)[(first + i) * p_.in_use.stride[0]] =
-          sources[i] < keys.length;
-    }
-  }
-
- private:
-  __device__ void load_keys(int64_t example, uint32_t* keys) const {
-    __shared__ uint32_t first_allowed;
-    const uint32_t length = p_.scores.size[0];
-    const uint32_t* scores = p_.scores.example<uint32_t>(example);
-    const bool* mask = p_.mask ? p_.mask.example<bool>(example) : nullptr;
-    const bool* keep = p_.keep ? p_.keep.example<bool>(example) : nullptr;
+    for (int i = 0; i < kItems; ++i) allowed |= (is_allowed[i] != 0) << i;
+    const uint32_t first = !p.keep_first ? ~0u : mask ? first_allowed() : 0;
     const KeyCodec<uint32_t> codec(DType::kF32, true);
-    if (threadIdx.x == 0) first_allowed = length;
-    __syncthreads();
-    uint32_t own_first = length;
-    for (uint32_t start = threadIdx.x; start < round_up(length, Keys::kStep);
-         start += Keys::kStep) {
-      uint32_t loaded[Keys::kItems];
-      bool is_allowed[Keys::kItems], is_forced[Keys::kItems];
 #pragma unroll
-      for (int i = 0; i < Keys::kItems; ++i) {
-        const uint32_t token = min(start + i * kCopyThreads, length - 1);
-        loaded[i] = scores[token * p_.scores.stride[0]];
-        is_allowed[i] = !mask || mask[token * p_.mask.stride[0]];
-        is_forced[i] = keep && keep[token * p_.keep.stride[0]];
-      }
-#pragma unroll
-      for (int i = 0; i < Keys::kItems; ++i) {
-        const uint32_t token = start + i * kCopyThreads;
-        const uint32_t key = is_forced[i] ? kForced : max(codec.key(loaded[i]), kForced + 1);
-        keys[token] = token < length && is_allowed[i] ? key : kExcluded;
-        if (is_allowed[i]) own_first = min(own_first, token);
-      }
+    for (int i = 0; i < kItems; ++i) {
+      keys[i] =
+          is_forced[i] || index_of(i) == first ? kForced : max(codec.key(keys[i]), kForced + 1);
     }
-    own_first = __reduce_min_sync(kAllLanes, own_first);
-    if (lane() == 0) atomicMin(&first_allowed, own_first);
-    __syncthreads();
-    if (p_.keep_first && threadIdx.x == 0 && first_allowed < length) keys[first_allowed] = kForced;
   }
 
-  // The entry just past the best `k`.
-  __device__ static Entry<uint32_t> end_of_winners(const Keys& keys, uint32_t k, char* memory) {
-    using Bound = Entry<uint32_t>;
-    __shared__ SearchState<uint32_t> state;
-    __shared__ Bound end;
-    if (threadIdx.x == 0) end = Bound::end();  // unless more than `k` are allowed
-    RadixSearch<uint32_t> search(Team(), &state, memory, 0, keys.length);
-    search.start(k, {Bound::begin(), Bound::end()}, 0, keys.length, false);
-    search.narrow(keys, kCounted, kCountedAtOnce);
-    const int listed = search.gather(keys, ~0u, [](const auto&) { return false; });
-    if (threadIdx.x < listed) {
-      const Bound own = search.list()[threadIdx.x];
-      if (state.below + listed - 1 - count_after(own, search.list(), listed) == k) end = own;
-    }
+  __device__ uint32_t first_allowed() const {
+    constexpr int kWarps = kCopyThreads / kWarpSize;
+    __shared__ uint32_t by_warp[kWarps];
+    const uint32_t own = least_in_warp(allowed ? index_of(__ffs(allowed) - 1) : ~0u);
+    if (lane() == 0) by_warp[threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    return end;
+    return least_in_warp(by_warp[lane() % kWarps]);
   }
 
-  Pruning p_;
+  // Which of them are among the best `count` of the example.
+  __device__ uint32_t best(const DigitSearch& search, uint32_t count) const {
+    if (count == 0) return 0;
+    const auto indices = [](int i, uint32_t thread) { return index_of(i, thread); };
+    return allowed & ~search.split<4>(keys, indices, allowed, count - 1).after;
+  }
 };
 
+// Stores the tokens of the tile's places in `sources`, which must begin as unused.
+template <int kItems>
+__device__ void choose(const Pruning& p, const DigitSearch& search, const Tile& tile,
+                       int32_t* sources) {
+  __shared__ Entry<uint32_t> ranked[kMaxRankedRows];
+  uint32_t k = p.indices.size[0];
+  if (p.num_keep)
+    k = min(max(*p.num_keep.example<int32_t>(tile.example), 0), static_cast<int32_t>(k));
+  const Tokens<kItems> tokens(p, tile.example);
+  const bool ranks_all = !p.keep_order && p.scores.size[0] <= kRankedLength;
+  const uint32_t end = p.keep_order ? k : min(k, tile.first_row + tile.rows);
+  const uint32_t skipped =
+      p.keep_order || end <= kFewRanked<kItems> || ranks_all ? 0 : min(tile.first_row, end);
+  uint32_t chosen = ranks_all ? tokens.allowed : 0;
+#pragma unroll 1
+  for (int bound = 0; bound < 2 && !ranks_all; ++bound)
+    chosen ^= tokens.best(search, bound ? end : skipped);
+
+  const Sums sums = scan_block<kCopyThreads>(__popc(chosen));
+  const auto put = [&](uint32_t place, uint32_t index) {
+    if (place < end && place - tile.first_row < tile.rows) sources[place - tile.first_row] = index;
+  };
+  uint32_t place = sums.before;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (!(chosen >> i & 1)) continue;
+    if (p.keep_order) put(place, tokens.index_of(i));
+    if (!p.keep_order) ranked[place] = {tokens.index_of(i), tokens.keys[i]};
+    ++place;
+  }
+  __syncthreads();
+  if (p.keep_order) return;
+  for (uint32_t i = threadIdx.x; i < sums.total; i += kCopyThreads) {
+    put(skipped + sums.total - 1 - count_after(ranked[i], ranked, sums.total), ranked[i].index);
+  }
+  __syncthreads();
+}
+
+template <int kItems>
 __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksResident)
-    copy_best_tokens(const __grid_constant__ CopyPlan plan,
-                     const __grid_constant__ BestTokens best) {
+    copy_best_tokens(const __grid_constant__ CopyPlan plan, const __grid_constant__ Pruning p,
+                     DigitSearch search) {
   __shared__ int32_t sources[kMaxTileRows];
   const Tile tile = plan.tile(blockIdx.x);
-  best.find(tile.example, tile.first_row, tile.rows, tile.leads(), sources);
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < tile.rows; i += kCopyThreads) sources[i] = plan.length;
+  choose<kItems>(p, search, tile, sources);
   TileCopy(plan, tile).run([&](uint32_t i) { return sources[i]; });
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; tile.leads() && i < tile.rows; i += kCopyThreads) {
+    const int64_t place = tile.first_row + i;
+    p.indices.example<int32_t>(tile.example)[place * p.indices.stride[0]] = sources[i];
+    p.in_use.example<bool>(tile.example)[place * p.in_use.stride[0]] = sources[i] < plan.length;
+  }
 }
 
 }  // namespace
 
-void prune_tokens(const RowCopy& copy, const Pruning& pruning, cudaStream_t stream) {
-  require(pruning.scores.size[0] <= kMaxPrunedLength &&
-              (pruning.keep_order || pruning.indices.size[0] <= kMaxRankedTokens),
-          "too many tokens to choose in one block");
+void prune_tokens(const RowCopy& copy, const Pruning& p, cudaStream_t stream) {
+  const int64_t length = p.scores.size[0];
+  require(length <= kMaxPrunedLength, "too many tokens to choose in one block");
   // Blocks few enough to run at the same time, so that the choice is waited for only once.
-  const CopyPlan plan(copy, INT64_MAX);
-  launch(copy_best_tokens, plan.grid(), stream, plan, BestTokens(pruning));
+  const CopyPlan plan(copy, INT64_MAX, p.keep_order ? kMaxTileRows : kMaxRankedRows);
+  const auto kernel = length <= kFewItems * kCopyThreads ? copy_best_tokens<kFewItems>
+                                                         : copy_best_tokens<kManyItems>;
+  launch(kernel, plan.grid(), stream, plan, p, DigitSearch(length));
 }
 
 }  // namespace jax_prune::cuda

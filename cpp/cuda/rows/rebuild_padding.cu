@@ -3,33 +3,6 @@
 namespace jax_prune::cuda {
 namespace {
 
-struct SlotLengths {
-  int32_t n, e, d;  // this step's, the encoder's and the decoder's
-  bool speculative;
-
-  __device__ Run run() const {
-    const uint32_t tokens = as_count(n), rows = !speculative || (e > 0 && n > 0) ? 1 : tokens;
-    const bool is_idle = n == 0 || (e | d) == 0, is_bad = (n | e | d) < 0 || (e > n && n > 0);
-    return {{tokens, rows}, {max(e, 1) - 1u, 0}, is_idle ? 0 : rows, is_bad};
-  }
-};
-
-// One example's slots.
-struct StepSlots {
-  HOST_DEVICE StepSlots(const ServingStep& step, int64_t example, bool speculative)
-      : lengths(step.lengths.example<int32_t>(example)),
-        encoder_lengths(step.encoder_lengths.example<int32_t>(example)),
-        decoder_lengths(step.decoder_lengths.example<int32_t>(example)),
-        speculative(speculative) {}
-
-  __device__ SlotLengths operator()(uint32_t slot) const {
-    return {lengths[slot], encoder_lengths[slot], decoder_lengths[slot], speculative};
-  }
-
-  const int32_t *lengths, *encoder_lengths, *decoder_lengths;
-  bool speculative;
-};
-
 template <bool kTransposed>
 struct ByStep : SlotCounts {
   using Slot = RunSlot<SlotLengths, kTransposed>;
@@ -39,11 +12,13 @@ struct ByStep : SlotCounts {
   explicit ByStep(const Rebuilding& p)
       : SlotCounts(p.step.lengths.size[0], !kTransposed && !p.speculative), p(p) {}
 
-  __device__ auto reader(uint32_t example) const {
-    return [slot_at = StepSlots(p.step, example, p.speculative)](uint32_t slot) {
-      return Slot{slot_at(slot)};
-    };
-  }
+  struct Reader {
+    StepSlots lengths_at;
+
+    __device__ Slot operator()(uint32_t slot) const { return {lengths_at(slot)}; }
+  };
+
+  HOST_DEVICE Reader reader(uint32_t example) const { return {{p.step, example, p.speculative}}; }
 
   template <class Sources, class Before>
   __device__ void report(const CopyPlan&, const Tile& tile, Sources, Before rows_before) const {

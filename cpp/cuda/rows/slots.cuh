@@ -1,39 +1,16 @@
 // Slots lie end to end on both sides of a copy, so running sums say where each begins.
 #pragma once
 
+#include "common/slots.h"
 #include "cuda/rows/copy.cuh"
 
 namespace jax_prune::cuda {
-
-// Counts of rows are held at kLost, which as an int32 is the invalid marker. A negative length
-// counts as kLost too: after it, nobody knows where a slot begins.
-constexpr uint32_t kLost = 1u << 31;
-
-__device__ inline uint32_t as_count(int32_t length) {
-  return min(static_cast<uint32_t>(length), uint32_t{kLost});
-}
-
-__device__ inline uint32_t add_counts(uint32_t a, uint32_t b) { return min(a, kLost - b) + b; }
 
 __device__ inline uint32_t sum_over_warp(uint32_t count) {
   const uint32_t high = __reduce_add_sync(kAllLanes, count >> 16);
   const uint32_t low = __reduce_add_sync(kAllLanes, count & 0xffff);
   return min((min(high, kLost >> 16) << 16) + low, uint32_t{kLost});
 }
-
-__device__ inline int32_t within(uint32_t row, uint32_t length) {
-  return row < length ? static_cast<int32_t>(row) : kInvalid;
-}
-
-// Rows of x, and rows of the result.
-struct alignas(8) Rows {
-  uint32_t from, to;
-
-  __device__ Rows operator+(Rows other) const {
-    return {add_counts(from, other.from), add_counts(to, other.to)};
-  }
-  __device__ Rows transposed() const { return {to, from}; }
-};
 
 __device__ inline Rows sum_over_warp(Rows rows) {
   return {sum_over_warp(rows.from), sum_over_warp(rows.to)};
@@ -65,23 +42,6 @@ __device__ inline Rows sum_over_block(Rows own) {
   return sum_over_warps(sum_over_warp(own), kCopyThreads / kWarpSize);
 }
 
-// A slot that copies one run of `count` rows, which begins `skip` rows into it.
-struct Run {
-  Rows extent, skip;
-  uint32_t count;
-  bool is_bad;
-
-  __device__ Run transposed() const {
-    return {extent.transposed(), skip.transposed(), count, is_bad};
-  }
-
-  // The source of its row `place`, if it begins at row `start` of `length`.
-  __device__ int32_t source(uint32_t place, uint32_t start, uint32_t length) const {
-    const uint32_t step = place - skip.to, row = add_counts(start, skip.from + step);
-    return is_bad ? kInvalid : step >= count ? kFilled : within(row, length);
-  }
-};
-
 // A slot is its `Lengths` as they were loaded, so that several loads can be in flight at once.
 template <class Lengths, bool kTransposed>
 struct RunSlot {
@@ -100,18 +60,27 @@ class Directory {
  public:
   static constexpr uint32_t kCapacity = kSlotsPerThread * kCopyThreads;
 
+  // A thread's share of the slots.
+  struct Loaded {
+    Slot own[kSlotsPerThread] = {};
+
+    template <class Slots>
+    __device__ Loaded(Slots slot_at, uint32_t count) {
+#pragma unroll
+      for (int i = 0; i < kSlotsPerThread; ++i) {
+        const uint32_t number = threadIdx.x * kSlotsPerThread + i;
+        if (number < count) own[i] = slot_at(number);
+      }
+    }
+  };
+
   // Called by the whole block. It ends with a barrier.
-  template <class Slots>
-  __device__ void build(Slots slot_at, uint32_t count, Rows start) {
+  __device__ void build(const Loaded& loaded, uint32_t count, Rows start) {
     const uint32_t first = threadIdx.x * kSlotsPerThread;
     Rows ends[kSlotsPerThread] = {}, sum = {}, before = {};
     const bool warp_has_slots = first - lane() * kSlotsPerThread < count;
     if (warp_has_slots) {
-      Slot own[kSlotsPerThread] = {};
-#pragma unroll
-      for (int i = 0; i < kSlotsPerThread; ++i) {
-        if (first + i < count) own[i] = slot_at(first + i);
-      }
+      const auto& own = loaded.own;
       if constexpr (kHoldsSlots) slots_[first] = own[0];
 #pragma unroll
       for (int i = 0; i < kSlotsPerThread; ++i) ends[i] = sum = sum + own[i].extent();

@@ -5,8 +5,8 @@
 #include "cuda/common/partial_sums.cuh"
 #include "cuda/common/tile_math.cuh"
 #include "cuda/common/tile_width.h"
+#include "cuda/common/totals.cuh"
 #include "cuda/scores/qk_scores.h"
-#include "cuda/scores/totals.cuh"
 
 namespace jax_prune::cuda {
 namespace {

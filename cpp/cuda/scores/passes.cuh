@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "cuda/common/totals.cuh"
 #include "cuda/scores/dense_products.cuh"
 #include "cuda/scores/qk_scores.h"
-#include "cuda/scores/totals.cuh"
 
 namespace jax_prune::cuda::two_passes {
 

@@ -12,8 +12,7 @@ int64_t qk_scores_scratch_bytes(int64_t examples, int64_t queries, int64_t keys,
 void qk_scores(const QkScores& p, cudaStream_t stream) {
   const Attention& a = p.attention;
   if (a.examples == 0 || a.query.size[0] == 0 || a.key.size[0] == 0) return clear(p.scores, stream);
-  require(a.query.size[1] % 8 == 0, "head sizes must be padded to multiples of 8");
-  require(a.query.stride[0] * a.query.itemsize <= UINT32_MAX, "a token has too many heads");
+  check_heads(p);
   suits_one_pass(p) ? score_in_one_pass(p, stream) : score_in_two_passes(p, stream);
 }
 

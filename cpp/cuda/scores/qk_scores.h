@@ -20,6 +20,21 @@ struct QkScores {
   }
 };
 
+struct QkGradients {
+  Tensor d_scores;
+  Tensor d_query, d_key;  // each optional
+  Groups key_groups;      // the examples that add to one gradient of the keys
+};
+
+inline void check_heads(const QkScores& problem) {
+  const Tensor& query = problem.attention.query;
+  require(query.size[1] % 8 == 0, "head sizes must be padded to multiples of 8");
+  require(query.stride[0] * query.itemsize <= UINT32_MAX, "a token has too many heads");
+}
+
+// Only for a problem that suits tiles. Its scratch takes two floats for each query, in whole tiles.
+void qk_scores_grad(const QkScores& problem, const QkGradients& gradients, cudaStream_t stream);
+
 // For each example.
 int64_t qk_scores_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int itemsize);
 

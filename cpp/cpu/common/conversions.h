@@ -1,7 +1,8 @@
 // Tokens to and from the type of sums, for one instruction set. The compiler vectorises the loops.
 #pragma once
 
-#include "cpu/attention/products.h"
+#include "cpu/common/multiply.h"
+#include "cpu/common/tokens.h"
 
 namespace jax_prune::cpu {
 namespace {
@@ -90,13 +91,10 @@ void gather(const Tokens& from, const uint32_t* chosen, int count, S* to, int wi
 }
 
 template <class S>
-void store(const S* from, int width, const S* factors, const Tokens& to, Span chosen) {
+void store_token(const S* from, S factor, const Tokens& to, uint32_t token) {
   visit_format<S>(to.dtype, [&]<class Format>(Format) {
-    for (uint32_t token = chosen.begin; token < chosen.end; ++token, from += width) {
-      auto* stored = reinterpret_cast<typename Format::Stored*>(to.data + token * to.stride);
-      convert(from, to.dim, stored,
-              [factor = *factors++](S x) { return Format::narrow(x * factor); });
-    }
+    auto* stored = reinterpret_cast<typename Format::Stored*>(to.data + token * to.stride);
+    convert(from, to.dim, stored, [factor](S x) { return Format::narrow(x * factor); });
   });
 }
 

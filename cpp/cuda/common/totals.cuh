@@ -24,10 +24,12 @@ struct alignas(2 * sizeof(S)) Total {
 
   __device__ static Total empty() { return {kLowest<S>, 0}; }
 
-  __device__ void raise(S least) {
-    const S raised = fmax(reference, least);
-    sum *= power_of_two(reference - raised);
+  // Returns the factor by which the weights shrink.
+  __device__ S raise(S least) {
+    const S raised = fmax(reference, least), shrink = power_of_two(reference - raised);
+    sum *= shrink;
     reference = raised;
+    return shrink;
   }
 
   __device__ void merge(Total other) {
@@ -40,16 +42,17 @@ struct alignas(2 * sizeof(S)) Total {
     return {__shfl_sync(kAllLanes, reference, number, 4), __shfl_sync(kAllLanes, sum, number, 4)};
   }
 
-  // Over each group of so many lanes.
-  __device__ void merge_lanes(int lanes) {
+  // Over each group of so many lanes. Returns the factor by which this lane's weights shrink.
+  __device__ S merge_lanes(int lanes) {
     S greatest = reference;
     for (int distance = 1; distance < lanes; distance *= 2) {
       greatest = fmax(greatest, __shfl_xor_sync(kAllLanes, greatest, distance));
     }
-    raise(greatest);
+    const S shrink = raise(greatest);
     for (int distance = 1; distance < lanes; distance *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
+    return shrink;
   }
 };
 

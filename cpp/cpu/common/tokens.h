@@ -1,0 +1,31 @@
+// Floats in buffers, and the type in which they are summed.
+#pragma once
+
+#include <cstring>
+
+#include "common/tensor.h"
+
+namespace jax_prune::cpu {
+
+// Rows of floats, as they lie in a buffer.
+struct Tokens {
+  char* data = nullptr;
+  int64_t stride = 0;      // in bytes
+  int dim = 0, bytes = 0;  // of one token
+  DType dtype = DType::kNone;
+};
+
+template <class Visitor>
+void visit_sum_type(DType dtype, Visitor visit) {
+  using enum DType;
+  if (dtype == kF64) return visit(double{});
+  require(dtype == kF16 || dtype == kBF16 || dtype == kF32,
+          "expected float16, bfloat16, float32 or float64");
+  visit(float{});
+}
+
+inline void clear(const Tensor& tensor) {
+  if (tensor.elements) std::memset(tensor.data, 0, tensor.elements * tensor.itemsize);
+}
+
+}  // namespace jax_prune::cpu
