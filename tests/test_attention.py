@@ -116,6 +116,38 @@ def test_weights_of_rows_that_span_many_tiles(rng, dtype, dim, has_masks, way):
     np.testing.assert_allclose(wide(weights), expected, rtol=eps, atol=1e-7)
 
 
+def weights_gradients(query, key, allowed, d_weights):
+    """The values are a unit matrix, so that the output is the weights."""
+    value = np.broadcast_to(np.eye(key.shape[-3])[:, None], (*key.shape[:-1], key.shape[-3]))
+    return references.attention(query, key, value, allowed, None, d_weights.swapaxes(-2, -3))[2][:2]
+
+
+@every
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(np.float16, 8), (jnp.bfloat16, 200), (np.float32, 20), (np.float64, 64)]
+)
+def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, way):
+    dense = rng.random((650, 700)) < 0.01
+    dense[[0, 400]] = dense[:, [3, 699]] = dense[70, :200] = dense[:200, 70] = True
+    dense[5] = False
+    query_mask, key_mask = rng.random(650) < 0.95, rng.random(700) < 0.95
+    query_mask[[0, 70, 400]] = key_mask[[3, 70, 699]] = True
+    allowed = dense & query_mask[:, None] & key_mask
+    query, key = draw(rng, 650, 700, dims=(dim, 1), batch=(), dtype=dtype)[:2]
+    d_weights = normal(rng, (4, 650, 700), dtype)
+    poisoned = [
+        np.where(mask[:, None, None], x, dtype(np.nan))
+        for x, mask in ((query, query_mask), (key, key_mask))
+    ]
+    pattern, options = pattern_of(dense), way | {"query_mask": query_mask, "key_mask": key_mask}
+    found, pull = jax.vjp(lambda *a: jp.sparse_attention_weights(*a, pattern, **options), *poisoned)
+    assert_close_in(way, found, references.attention(query, key, key, allowed)[1][..., dense], 32)
+    gradients = pull(np.where(allowed, d_weights, dtype(np.nan))[..., dense])
+    exact = weights_gradients(query, key, allowed, d_weights)
+    for actual, expected in zip(gradients, exact, strict=True):
+        assert_close_in(way, actual, expected, 32)
+
+
 def band(length, reach):
     i, j = np.ogrid[:length, :length]
     return abs(i - j) <= reach
@@ -188,11 +220,15 @@ def test_garbage_in_a_pattern_reaches_no_other_memory(rng, spoilt, way):
     *inputs, d_out = draw(rng, 1100, 1100, (1, 1))
     options = {"mask": np.ones((1100, 1100), bool), **way}
     found, pull = jax.vjp(lambda *a: jp.sparse_attention(*a, pattern, **options), *inputs)
-    weights = jp.sparse_attention_weights(*inputs[:2], pattern, **options)
+    weigh = lambda *a: jp.sparse_attention_weights(*a, pattern, **options)
+    weights, pull_weights = jax.vjp(weigh, *inputs[:2])
     out, exact, gradients = references.attention(*inputs, dense, None, d_out)
     for actual, expected in zip((found, *pull(d_out)), (out, *gradients), strict=True):
         assert_close_in(way, actual[1], expected[1], 64)
     assert_close(weights[1, 0, : dense[1].sum()], exact[1][dense[1]], roundings=64)
+    squares = weights_gradients(inputs[0][1], inputs[1][1], dense[1], exact[1])
+    for actual, expected in zip(pull_weights(weights), squares, strict=True):
+        assert_close_in(way, actual[1], expected, 64)
 
 
 @natively

@@ -98,7 +98,7 @@ struct AttentionResults {
 
 struct AttentionGradients {
   Pattern columns;
-  Tensor d_out;
+  Tensor d_out;                    // or, without values, the weights' cotangent
   Tensor d_query, d_key, d_value;  // each optional
   Groups key_groups;               // the examples that add to one gradient of keys and values
 };

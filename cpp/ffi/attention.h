@@ -64,7 +64,8 @@ inline Tensor read_attention_weights(const Call& call, const Attention& a) {
 
 inline AttentionGradients read_attention_gradients(const Call& call, const Attention& a) {
   AttentionGradients g{};
-  g.d_out = call.tensor("d_out", Element::of(a.query), {a.query.size[0], a.value.size[1]});
+  g.d_out = a.value ? call.tensor("d_out", Element::of(a.query), {a.query.size[0], a.value.size[1]})
+                    : call.tensor("d_weights", Element::of(a.query), {a.rows.indices.size[0]});
   g.d_query = optional_like(call, "d_query", a.query);
   g.d_key = optional_like(call, "d_key", a.key);
   g.d_value = optional_like(call, "d_value", a.value);

@@ -150,6 +150,12 @@ void sparse_attention_weights(const Call& call, cudaStream_t stream) {
   cuda::sparse_attention_weights(a, read_attention_weights(call, a), stream);
 }
 
+void sparse_attention_weights_grad(const Call& call, cudaStream_t stream) {
+  const Attention a = read_attention(call);
+  cuda::sparse_attention_weights_grad(a, read_attention_weights(call, a),
+                                      read_attention_gradients(call, a), stream);
+}
+
 void sparse_attention_grad(const Call& call, cudaStream_t stream) {
   const Attention a = read_attention(call);
   cuda::sparse_attention_grad(a, read_attention_results(call, a), read_attention_gradients(call, a),

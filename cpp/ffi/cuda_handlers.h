@@ -24,6 +24,7 @@ void token_scores_from_qk(const Call& call, cudaStream_t stream);
 void token_scores_from_qk_grad(const Call& call, cudaStream_t stream);
 void sparse_attention(const Call& call, cudaStream_t stream);
 void sparse_attention_weights(const Call& call, cudaStream_t stream);
+void sparse_attention_weights_grad(const Call& call, cudaStream_t stream);
 void sparse_attention_grad(const Call& call, cudaStream_t stream);
 void rank_offsets(const Call& call, cudaStream_t stream);
 void rank_attention(const Call& call, cudaStream_t stream);

@@ -38,6 +38,7 @@ nb::dict handlers() {
   all["token_scores_from_qk_grad"] = capsule<token_scores_from_qk_grad>();
   all["sparse_attention"] = capsule<sparse_attention>();
   all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
+  all["sparse_attention_weights_grad"] = capsule<sparse_attention_weights_grad>();
   all["sparse_attention_grad"] = capsule<sparse_attention_grad>();
   all["rank_offsets"] = capsule<rank_offsets>();
   all["rank_attention"] = capsule<rank_attention>();

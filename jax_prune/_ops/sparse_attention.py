@@ -120,9 +120,9 @@ def _unused_tiles(
 
 
 def _unused_for_weights(platform: str, **arguments: Any) -> tuple[str, ...]:
-    """Walking tiles twice does not repay its start where no row is likely to be long."""
-    pairs, queries, keys = (arguments[name].shape[0] for name in ("indices", "query", "key"))
-    takes_rows = platform != "cuda" or (keys <= 4096 and pairs < 32 * queries)
+    """Short rows do not repay the launch of a tile kernel."""
+    pairs, queries = (arguments[name].shape[0] for name in ("indices", "query"))
+    takes_rows = platform != "cuda" or pairs < 32 * queries
     return _COLUMNS + (_TILES if takes_rows else _unused_tiles(platform, **arguments))
 
 
@@ -143,12 +143,15 @@ def _scratch(
     heads: int,
     *,
     query: ShapeDtypeStruct,
-    value: ShapeDtypeStruct,
+    key: ShapeDtypeStruct,
+    value: ShapeDtypeStruct | None = None,
     tile_indices: ShapeDtypeStruct | None = None,
     **_: Any,
 ) -> int:
-    tiles = 0 if tile_indices is None else tile_indices.shape[0]
-    sizes = query.shape[0], value.shape[0], max(query.shape[1], value.shape[1]), tiles
+    """Blocks share the tiles of a window only where there are values."""
+    tiles = tile_indices.shape[0] if tile_indices is not None and value is not None else 0
+    dim = max(x.shape[1] for x in (key, value) if x is not None)
+    sizes = query.shape[0], key.shape[0], dim, tiles
     return module.attention_scratch_bytes(heads, *sizes, is_gradient)
 
 
@@ -194,6 +197,13 @@ sparse_attention_weights_op = define(
     kernel=_kernel(
         ignores=_unused_for_weights,
         attributes=_has_room_for_all_tiles,
-        scratch=lambda *_, **__: 32,  # for a flag
+        scratch=functools.partial(_scratch, False),
     ),
+    gradient_kernel=_kernel(
+        sums=("d_key",),
+        ignores=lambda *_, **__: (*_TILES, *_COLUMNS[2:]),
+        scratch=functools.partial(_scratch, True),
+        covers=lambda platform, **_: platform == "cuda",
+    ),
+    saved=("weights",),
 )

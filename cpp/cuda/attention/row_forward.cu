@@ -1,4 +1,4 @@
-// The general forward kernels: one pass along each row, with a running softmax.
+// The general forward kernel: one pass along each row, with a running softmax.
 #include "cuda/attention/row_group.cuh"
 
 namespace jax_prune::cuda {
@@ -45,19 +45,16 @@ struct RunningSoftmax {
 };
 
 template <class T>
-__device__ RunningSoftmax<Sum<T>> softmax_of(const QueryRow<T>& row) {
-  auto softmax = RunningSoftmax<Sum<T>>::empty();
-  row.for_each_batch([&](uint32_t, const auto&, const auto& logits, const auto& pairs) {
-    softmax.add(logits, pairs);
-  });
-  return softmax;
-}
-
-template <class T>
 __global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     attend_rows(const __grid_constant__ Attention a,
                 const __grid_constant__ AttentionResults results,
                 const __grid_constant__ RowGrid grid) {
+  const auto walk = [&](const RowGroup& group) {
+    auto softmax = RunningSoftmax<Sum<T>>::empty();
+    QueryRow<T>(a, group).for_each_batch([&](uint32_t, const auto&, const auto& logits,
+                                             const auto& pairs) { softmax.add(logits, pairs); });
+    return softmax;
+  };
   const auto finish = [&](const RowGroup& group, const RunningSoftmax<Sum<T>>& softmax) {
     const bool is_invalid = a.invalid_rows.example<bool>(group.example)[group.token] &&
                             Masks(a, group.example).has_query(group.token);
@@ -67,28 +64,7 @@ __global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     results.lse.example<Sum<T>>(group.example)[group.token] =
         softmax.peak + log2(softmax.divisor());
   };
-  walk_rows(
-      grid, a.rows, [&](const RowGroup& group) { return softmax_of(QueryRow<T>(a, group)); },
-      finish);
-}
-
-// Computes each logit twice, because the weights' dtype is too coarse to hold it in between.
-template <class T>
-__global__ void __launch_bounds__(kRowThreads)
-    weigh_rows(const __grid_constant__ Attention a, const __grid_constant__ Tensor weights,
-               const __grid_constant__ RowGrid grid) {
-  if (grid.pass.has_tiles && !*grid.pass.leaves_rows) return;
-  const RowGroup group(grid, a.rows, threadIdx.x / kWarpSize);
-  const QueryRow<T> row(a, group);
-  const auto softmax = softmax_of(row);
-  T* own = weights.example<T>(group.example);
-  row.for_each_batch([&](uint32_t first, const auto& keys, const auto& logits, const auto&) {
-#pragma unroll
-    for (int i = 0; i < kPairsInFlight<T>; ++i) {
-      if (keys[i] < 0 || group.member != 0 || !group.exists) continue;
-      own[first + i] = static_cast<T>(exp2(logits[i] - softmax.peak) / softmax.divisor());
-    }
-  });
+  walk_rows(grid, a.rows, walk, finish);
 }
 
 }  // namespace
@@ -98,14 +74,6 @@ void attend_by_rows(const Attention& a, const AttentionResults& results, const P
   const RowGrid rows(a, pass, a.query.size[0], a.key.size[0]);
   visit_float(a.query.dtype, [&](auto element) {
     launch(attend_rows<decltype(element)>, rows.grid(), stream, a, results, rows);
-  });
-}
-
-void weigh_by_rows(const Attention& a, const Tensor& weights, const Pass& pass,
-                   cudaStream_t stream) {
-  const RowGrid rows(a, pass, a.query.size[0]);
-  visit_float(a.query.dtype, [&](auto element) {
-    launch(weigh_rows<decltype(element)>, rows.grid(), stream, a, weights, rows);
   });
 }
 

@@ -55,8 +55,7 @@ struct RowGrid {
   int log_lanes;
   uint32_t hub_blocks = 0, hub_step = UINT32_MAX;  // for each group of examples
 
-  // Without `columns`, no row is a hub.
-  RowGrid(const Attention& a, const Pass& pass, int64_t tokens, int64_t columns = 0)
+  RowGrid(const Attention& a, const Pass& pass, int64_t tokens, int64_t columns)
       : pass(pass), tokens(tokens), log_lanes(ceil_log2(ceil_div(head_size(a), kLaneFeatures))) {
     const int64_t entries = a.rows.indices.size[0];
     const int64_t probes = kHubProbes / std::max<int64_t>(pass.groups.count, 1);
@@ -81,7 +80,7 @@ struct RowGroup {
   int64_t example = 0, token = 0;
   bool exists = false, is_long, rounds_to_tf32;
   int lanes, member;
-  int part = 0, parts = 1;
+  int part = 0, parts = 1, log_part_threads = 0;
 
   // For a lane of the block's `warp`.
   __device__ RowGroup(const RowGrid& grid, const Pattern& pattern, int warp)
@@ -144,40 +143,57 @@ struct RowGroup {
   }
 };
 
-// Calls `finish(group, walk(group))` for each group of the grid. Several groups share a long row,
-// and their sums are merged in a fixed order.
-template <class Walk, class Finish>
-__device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk, Finish finish) {
-  using Sums = decltype(walk(RowGroup(grid, pattern, 0)));
+// Calls `visit(group)` for each group of the grid. Several groups share a long row.
+template <class Visitor>
+__device__ void for_each_row(const RowGrid& grid, const Pattern& pattern, Visitor visit) {
   __shared__ bool is_long[kRowWarps];
-  __shared__ Sums parts[kRowThreads];
   if (grid.pass.has_tiles && !*grid.pass.leaves_rows) return;
   const int warp = threadIdx.x / kWarpSize;
   RowGroup group(grid, pattern, warp);
   const bool is_own_long = __any_sync(kAllLanes, group.is_long);
   if (lane() == 0) is_long[warp] = is_own_long;
   if (!__syncthreads_or(group.exists)) return;
-  // The threads of one part: all groups of a warp that seeks a hub have the same row.
-  const int log_width = blockIdx.x < grid.all_hub_blocks() ? grid.log_lanes : ceil_log2(kWarpSize);
+  // All groups of a warp that seeks a hub have the same row.
+  const int log_threads =
+      blockIdx.x < grid.all_hub_blocks() ? grid.log_lanes : ceil_log2(kWarpSize);
 #pragma unroll 1
   for (int owner = -1; owner < kRowWarps; ++owner) {  // first the warp's own short rows
     const bool is_shared = owner >= 0;
     if (is_shared ? !is_long[owner] : is_own_long) continue;
     if (is_shared) {
       group = RowGroup(grid, pattern, owner);
-      group.part = threadIdx.x >> log_width;
-      group.parts = kRowThreads >> log_width;
+      group.log_part_threads = log_threads;
+      group.part = threadIdx.x >> log_threads;
+      group.parts = kRowThreads >> log_threads;
     }
-    Sums sums = walk(group);
-#pragma unroll 1
-    for (int half = group.parts / 2; half > 0; half /= 2) {
-      __syncthreads();
-      parts[threadIdx.x] = sums;
-      __syncthreads();
-      if (group.part < half) sums.merge(parts[threadIdx.x + (half << log_width)]);
-    }
-    if (group.exists && group.part == 0) finish(group, sums);
+    visit(group);
   }
+}
+
+// Gives all parts of a row the sums of the whole, merged in a fixed order.
+template <class Sums>
+__device__ void merge_parts(const RowGroup& group, Sums& sums) {
+  __shared__ Sums parts[kRowThreads];
+#pragma unroll 1
+  for (int half = group.parts / 2; group.parts > 1; half /= 2) {
+    __syncthreads();
+    parts[threadIdx.x] = sums;
+    __syncthreads();
+    if (group.part < half) sums.merge(parts[threadIdx.x + (half << group.log_part_threads)]);
+    if (half > 0) continue;
+    sums = parts[threadIdx.x - (group.part << group.log_part_threads)];
+    return;
+  }
+}
+
+// Calls `finish(group, walk(group))` once for each row.
+template <class Walk, class Finish>
+__device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk, Finish finish) {
+  for_each_row(grid, pattern, [&](const RowGroup& group) {
+    auto sums = walk(group);
+    merge_parts(group, sums);
+    if (group.exists && group.part == 0) finish(group, sums);
+  });
 }
 
 // This lane's features of every token of one head.
@@ -249,18 +265,15 @@ struct KeyAndValue {
 };
 
 // The query that a group owns, and the keys that it sees.
-template <class T>
+template <class T, int N = kPairsInFlight<T>>
 class QueryRow {
  public:
-  static constexpr int N = kPairsInFlight<T>;
-
   __device__ QueryRow(const Attention& a, const RowGroup& group)
       : group_(group),
         masks_(a, group.example),
         row_(a.rows, group.example, group),
         keys_(a.key, group.example, group),
-        values_(a.value, group.example, group),
-        has_values_(static_cast<bool>(a.value)) {
+        values_(a.value, group.example, group) {
     if (!masks_.has_query(group.token)) row_.end = row_.begin;
     const auto query = group.factor(Tokens<T>(a.query, group.example, group)[group.token]);
     query_ = scaled(query, static_cast<Sum<T>>(a.scale * kLog2E));
@@ -273,7 +286,7 @@ class QueryRow {
     row_.for_each_batch<N>(
         group_,
         [&](int32_t key) { return masks_.has_key(key) && masks_.has_pair(group_.token, key); },
-        [&](int32_t key) { return KeyAndValue<T>{keys_[key], values_[has_values_ ? key : -1]}; },
+        [&](int32_t key) { return KeyAndValue<T>{keys_[key], values_[key]}; },
         [&](uint32_t first, const auto& keys, const auto& pairs) {
           Vector<Sum<T>, N> logits;
 #pragma unroll
@@ -290,7 +303,6 @@ class QueryRow {
   Masks masks_;
   PatternRow row_;
   Tokens<T> keys_, values_;
-  bool has_values_;
   Features<Sum<T>> query_;
 };
 

@@ -19,6 +19,8 @@ struct Tuning {
 
   // The single pairs that take as long as a tile, where their rows are cheap to read.
   static constexpr int kTileCost = 112;
+  // The same for the weights, whose tiles are walked twice and written a pair at a time.
+  static constexpr int kWeightsTileCost = 384;
   // So many pairs repay the start of a row.
   static constexpr int kCheapRow = 32;
 
@@ -54,9 +56,9 @@ bool suits_tiles(const Attention& a) {
 }
 
 // A tile reads no more rows than its pairs would, so it loses only where reading is cheap and its
-// products show. If even the most tiles that the pattern could have would pay, no window asks.
+// products show.
 int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
-  if (pattern.indices.size[0] >= Tuning::kTileCost * pattern.tile_indices.size[0]) return 0;
+  if (!a.value) return Tuning::kWeightsTileCost;
   const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
   const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
   const bool are_long = pattern.indices.size[0] >= Tuning::kCheapRow * pattern.indptr.size[0];
@@ -73,7 +75,9 @@ Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t columns, cons
   if (!suits_tiles(a)) return pass;
   require(room_for_cuts >= 0, "scratch is too small");
   pass.has_tiles = true;
-  pass.tile_cost = tile_cost(a, pattern, columns);
+  // If even the most tiles that the pattern could have would pay, no window asks.
+  const int cost = tile_cost(a, pattern, columns);
+  pass.tile_cost = pattern.indices.size[0] < cost * pattern.tile_indices.size[0] ? cost : 0;
   pass.has_rows = !pattern.all_tiled || pass.tile_cost > 0;
   const int64_t row_bytes = std::max<int64_t>(head_size(a) * a.query.itemsize, 1);
   pass.together = Divisor(std::min(ceil_div(Tuning::kLineBytes, row_bytes), pass.interleaved));
@@ -93,6 +97,17 @@ Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t columns, cons
 Pass plan_query_pass(const Attention& a, int64_t room_for_cuts) {
   const Groups singles = Groups::singles(a.examples);
   return plan_pass(a, a.rows, a.key.size[0], singles, a.interleaved, room_for_cuts);
+}
+
+Pass plan_key_pass(const Attention& a, const AttentionGradients& g, int64_t room_for_cuts) {
+  const int64_t key_heads = a.key.stride[0] / std::max<int64_t>(a.key.size[1], 1);
+  return plan_pass(a, g.columns, a.query.size[0], g.key_groups, key_heads, room_for_cuts);
+}
+
+int64_t all_mean_bytes(const Attention& a) {
+  const int64_t bytes = a.examples * mean_bytes(a.query.size[0]);
+  require(a.scratch.bytes >= bytes, "scratch is too small");
+  return bytes;
 }
 
 int64_t room_for_cuts(const Attention& a, int64_t bytes, bool is_gradient) {
@@ -143,17 +158,23 @@ void sparse_attention_weights(const Attention& a, const Tensor& weights, cudaStr
   if (pass.has_rows) weigh_by_rows(a, weights, pass, stream);
 }
 
+void sparse_attention_weights_grad(const Attention& a, const Tensor& weights,
+                                   const AttentionGradients& g, cudaStream_t stream) {
+  require(!a.rows.tile_ends, "the weights' gradient takes no tiles");
+  clear_spare_copies(g.d_key, g.key_groups, stream);
+  if (a.examples == 0) return;
+  const int64_t room = room_for_cuts(a, a.scratch.bytes - all_mean_bytes(a), true);
+  weight_gradients_by_rows(a, weights, g, plan_query_pass(a, room), plan_key_pass(a, g, room),
+                           stream);
+}
+
 void sparse_attention_grad(const Attention& a, const AttentionResults& results,
                            const AttentionGradients& g, cudaStream_t stream) {
   clear_spare_copies(g.d_key, g.key_groups, stream);
   clear_spare_copies(g.d_value, g.key_groups, stream);
   if (a.examples == 0) return;
-  const int64_t means = a.examples * mean_bytes(a.query.size[0]);
-  require(a.scratch.bytes >= means, "scratch is too small");
-  const int64_t room = room_for_cuts(a, a.scratch.bytes - means, true);
-  const int64_t key_heads = a.key.stride[0] / std::max<int64_t>(a.key.size[1], 1);
-  Pass queries = plan_query_pass(a, room);
-  Pass keys = plan_pass(a, g.columns, a.query.size[0], g.key_groups, key_heads, room);
+  const int64_t means = all_mean_bytes(a), room = room_for_cuts(a, a.scratch.bytes - means, true);
+  Pass queries = plan_query_pass(a, room), keys = plan_key_pass(a, g, room);
   assign_scratch({&queries, &keys}, a.scratch.data + means, stream);
 
   if (queries.has_tiles) query_gradient_by_tiles(a, results, g, queries, stream);

@@ -50,18 +50,11 @@ __global__ void __launch_bounds__(kTileThreads, 2)
 
   Total<float> totals[2] = {Total<float>::empty(), Total<float>::empty()};
   walk_logits([&](uint32_t, Cells cells, TileSums<kTileSide>& logits) {
-    float greatest[2] = {kLowest<float>, kLowest<float>};
 #pragma unroll
     for (int i = 0; i < kTileSide / 2; ++i) {
       if (!(cells >> i & 1)) logits[i] = -INFINITY;
-      greatest[half_of(i)] = fmaxf(greatest[half_of(i)], logits[i]);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) totals[half].raise(greatest[half]);
-#pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
-      totals[half_of(i)].sum += power_of_two(logits[i] - totals[half_of(i)].reference);
-    }
+    add_tile(totals, logits);
   });
 
   Span entries[2];  // of a row, from its next pair on
@@ -71,7 +64,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     const uint32_t row = min(task.rows.begin + row_of_half(half), task.rows.end - 1);
     entries[half] = a.rows.entries_of(task.group, {row, row + 1});
     totals[half].merge_lanes(4);
-    factors[half] = totals[half].sum == 0 ? 1 : 1 / totals[half].sum;
+    factors[half] = totals[half].inverse();
   }
   T* own = weights.example<T>(task.group);
   const uint32_t* bitmaps = a.rows.tile_bitmaps.example<uint32_t>(task.group) + own_bitmap_word();
