@@ -35,12 +35,14 @@ endfunction()
 
 add_native_module(_jax_prune_cpu cpp/ffi/cpu_module.cc cpp/cpu/select/select.cc
                   cpp/cpu/attention/sparse_attention.cc cpp/cpu/rows/rows.cc
-                  cpp/cpu/rank/rank_attention.cc cpp/cpu/rank/rank_offsets.cc)
+                  cpp/cpu/rank/rank_attention.cc cpp/cpu/rank/rank_offsets.cc
+                  cpp/cpu/scores/token_scores.cc cpp/cpu/scores/qk_scores.cc
+                  cpp/cpu/merge/merge_tokens.cc)
 
 # Vector code is compiled once for each instruction set, and the module chooses when it loads.
 function(add_instruction_set name)
   add_library(cpu_${name} OBJECT cpp/cpu/select/key_kernels.cc cpp/cpu/attention/block_kernels.cc
-              cpp/cpu/rank/matrix_kernels.cc)
+              cpp/cpu/common/matrix_kernels.cc cpp/cpu/common/line_kernels.cc)
   target_include_directories(cpu_${name} PRIVATE cpp)
   target_compile_definitions(cpu_${name} PRIVATE INSTRUCTION_SET=k${name})
   # Every pass must round a logit alike, and loops that choose between floats must be vectorised.

@@ -2,12 +2,16 @@
 
 #include "cpu/attention/sparse_attention.h"
 #include "cpu/common/instruction_set.h"
+#include "cpu/merge/merge_tokens.h"
 #include "cpu/rank/rank_attention.h"
 #include "cpu/rows/rows.h"
+#include "cpu/scores/scores.h"
 #include "cpu/select/select.h"
 #include "ffi/attention.h"
+#include "ffi/merging.h"
 #include "ffi/ranking.h"
 #include "ffi/rows.h"
+#include "ffi/scores.h"
 #include "ffi/selection.h"
 
 namespace jax_prune {
@@ -48,6 +52,34 @@ void unpack(const Call& call, ffi::ThreadPool pool) {
 
 void rebuild_padding(const Call& call, ffi::ThreadPool pool) {
   cpu::rebuild_padding(read_row_copy(call), read_rebuilding(call), workers_of(pool));
+}
+
+void match_tokens(const Call& call, ffi::ThreadPool pool) {
+  cpu::match_tokens(read_matching(call), workers_of(pool));
+}
+
+void assign_tokens(const Call& call, ffi::ThreadPool) {
+  const Tensor assignment = read_assignment(call);
+  const Merges merges = read_merges(call, assignment.size[0]);
+  cpu::assign_tokens(read_matches(call, merges), merges, assignment);
+}
+
+void mean_tokens(const Call& call, ffi::ThreadPool pool) {
+  const Means p = read_means(call);
+  cpu::mean_tokens(read_merges(call, p.x.size[0]), p, workers_of(pool));
+}
+
+void token_scores(const Call& call, ffi::ThreadPool pool) {
+  cpu::token_scores(read_token_scores(call), workers_of(pool));
+}
+
+void token_scores_from_qk(const Call& call, ffi::ThreadPool pool) {
+  cpu::qk_scores(read_qk_scores(call), workers_of(pool));
+}
+
+void token_scores_from_qk_grad(const Call& call, ffi::ThreadPool pool) {
+  const QkScores p = read_qk_operands(call);
+  cpu::qk_scores_grad(p, read_qk_gradients(call, p.attention), workers_of(pool));
 }
 
 void rank_offsets(const Call& call, ffi::ThreadPool) { cpu::rank_offsets(read_rank_offsets(call)); }
@@ -94,6 +126,12 @@ nb::dict handlers() {
   all["pack"] = capsule<pack>();
   all["unpack"] = capsule<unpack>();
   all["rebuild_padding"] = capsule<rebuild_padding>();
+  all["match_tokens"] = capsule<match_tokens>();
+  all["assign_tokens"] = capsule<assign_tokens>();
+  all["mean_tokens"] = capsule<mean_tokens>();
+  all["token_scores"] = capsule<token_scores>();
+  all["token_scores_from_qk"] = capsule<token_scores_from_qk>();
+  all["token_scores_from_qk_grad"] = capsule<token_scores_from_qk_grad>();
   all["rank_offsets"] = capsule<rank_offsets>();
   all["rank_attention"] = capsule<rank_attention>();
   all["rank_attention_grad"] = capsule<rank_attention_grad>();
@@ -110,8 +148,10 @@ NB_MODULE(_jax_prune_cpu, module) {
   module.attr("instruction_set") =
       cpu::kInstructionSetNames[static_cast<int>(cpu::instruction_set())];
   // The buffers depend on the number of threads and on the data, so they come from the heap.
-  module.def("select_scratch_bytes", [](nb::args) { return 0; });
-  module.def("attention_scratch_bytes", [](nb::args) { return 0; });
+  for (const char* name : {"select_scratch_bytes", "attention_scratch_bytes",
+                           "qk_scores_scratch_bytes", "token_scores_scratch_bytes"}) {
+    module.def(name, [](nb::args) { return 0; });
+  }
 }
 
 }  // namespace jax_prune

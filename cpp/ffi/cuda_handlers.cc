@@ -8,29 +8,13 @@
 #include "cuda/scores/token_scores.h"
 #include "cuda/select/select.h"
 #include "ffi/attention.h"
+#include "ffi/merging.h"
 #include "ffi/ranking.h"
 #include "ffi/rows.h"
+#include "ffi/scores.h"
 #include "ffi/selection.h"
 
 namespace jax_prune::cuda_handlers {
-namespace {
-
-const Size kAny;
-
-cuda::QkScores read_qk_scores(const Call& call) {
-  return {read_dense_attention(call), Divisor(call.option<int64_t>("repeats")),
-          wants_full_precision(call)};
-}
-
-cuda::Merges read_merges(const Call& call, int64_t length) {
-  cuda::Merges merges{call.examples(), call.tensor("kept", Element::int32(), {kAny})};
-  require(merges.kept.size[0] <= length, "more tokens are kept than there are");
-  merges.moved = call.tensor("moved", Element::int32(), {length - merges.kept.size[0]});
-  merges.moved_to = call.tensor("moved_to", Element::int32(), {merges.moved.size[0]});
-  return merges;
-}
-
-}  // namespace
 
 void kthvalue(const Call& call, cudaStream_t stream) { cuda::select(read_kthvalue(call), stream); }
 
@@ -60,32 +44,18 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
 }
 
 void match_tokens(const Call& call, cudaStream_t stream) {
-  cuda::Matching p{call.examples(), wants_full_precision(call)};
-  p.metric = call.tensor("metric", Element::any(), {kAny, kAny});
-  const int64_t length = p.metric.size[0];
-  p.norms = call.tensor("norms", Element::sum_of(p.metric), {length});
-  p.similarity = call.tensor("similarity", Element::of(p.norms), {ceil_div(length, 2)});
-  p.targets = call.tensor("targets", Element::int32(), {ceil_div(length, 2)});
-  cuda::match_tokens(p, stream);
+  cuda::match_tokens(read_matching(call), stream);
 }
 
 void assign_tokens(const Call& call, cudaStream_t stream) {
-  const Tensor assignment = call.tensor("assignment", Element::int32(), {kAny});
-  const cuda::Merges merges = read_merges(call, assignment.size[0]);
-  cuda::Matches p{call.tensor("chosen", Element::int32(), {merges.moved.size[0]})};
-  p.targets = call.tensor("targets", Element::int32(), {kAny});
-  p.mask = call.optional("mask", Element::boolean(), {assignment.size[0]});
-  p.order = call.optional("order", Element::int32(), {assignment.size[0]});
-  cuda::assign_tokens(p, merges, assignment, stream);
+  const Tensor assignment = read_assignment(call);
+  const Merges merges = read_merges(call, assignment.size[0]);
+  cuda::assign_tokens(read_matches(call, merges), merges, assignment, stream);
 }
 
 void mean_tokens(const Call& call, cudaStream_t stream) {
-  cuda::Means p{call.tensor("x", Element::any(), {kAny, kAny})};
-  const cuda::Merges merges = read_merges(call, p.x.size[0]);
-  p.sizes = call.tensor("sizes", Element::sum_of(p.x), {p.x.size[0]});
-  p.means = call.tensor("means", Element::of(p.x), {merges.kept.size[0], p.x.size[1]});
-  p.totals = call.tensor("totals", Element::of(p.sizes), {merges.kept.size[0]});
-  cuda::mean_tokens(merges, p, stream);
+  const Means p = read_means(call);
+  cuda::mean_tokens(read_merges(call, p.x.size[0]), p, stream);
 }
 
 void pack(const Call& call, cudaStream_t stream) {
@@ -112,32 +82,16 @@ void rebuild_by_offsets(const Call& call, cudaStream_t stream) {
 }
 
 void token_scores(const Call& call, cudaStream_t stream) {
-  cuda::TokenScores p{call.examples()};
-  p.weights = call.tensor("weights", Element::any(), {kAny, kAny, kAny});
-  const auto [heads, queries, keys] = p.weights.size;
-  p.scores = call.tensor("scores", Element::sum_of(p.weights), {keys});
-  p.mask = call.optional("mask", Element::any(),
-                         {Size::or_one(heads), Size::or_one(queries), Size::or_one(keys)});
-  require(!p.mask || p.mask.dtype == DType::kBool || p.mask.dtype == p.weights.dtype,
-          "mask must be boolean or have the weights' dtype");
-  p.query_mask = call.optional("query_mask", Element::boolean(), {Size::or_one(queries)});
-  p.scratch = call.scratch();
-  cuda::token_scores(p, stream);
+  cuda::token_scores(read_token_scores(call), stream);
 }
 
 void token_scores_from_qk(const Call& call, cudaStream_t stream) {
-  cuda::QkScores p = read_qk_scores(call);
-  p.scores = call.tensor("scores", Element::sum_of(p.attention.query), {p.attention.key.size[0]});
-  cuda::qk_scores(p, stream);
+  cuda::qk_scores({read_qk_scores(call)}, stream);
 }
 
 void token_scores_from_qk_grad(const Call& call, cudaStream_t stream) {
-  const cuda::QkScores p = read_qk_scores(call);
-  const Tensor &query = p.attention.query, &key = p.attention.key;
-  cuda::QkGradients g{call.tensor("d_scores", Element::sum_of(key), {key.size[0]}),
-                      optional_like(call, "d_query", query), optional_like(call, "d_key", key)};
-  if (g.d_key) g.key_groups = call.groups("d_key");
-  cuda::qk_scores_grad(p, g, stream);
+  const cuda::QkScores p{read_qk_operands(call)};
+  cuda::qk_scores_grad(p, read_qk_gradients(call, p.attention), stream);
 }
 
 void sparse_attention(const Call& call, cudaStream_t stream) {

@@ -89,21 +89,22 @@ def _scratch(
     return module.qk_scores_scratch_bytes(heads, query.shape[0], key.shape[0], key.dtype.itemsize)
 
 
-def _takes_tensor_cores(_platform: str, *, query: Any, precision: str, **_: Any) -> bool:
+def _suits_kernels(platform: str, *, query: Any, precision: str, **_: Any) -> bool:
+    """On a GPU, they want tensor cores."""
     is_tf32 = query.dtype == np.float32 and precision != "HIGHEST" and query.shape[-1] <= 128
-    return query.dtype.itemsize == 2 or is_tf32
+    return platform == "cpu" or query.dtype.itemsize == 2 or is_tf32
 
 
 def _misses_tensor_cores(platform: str, operands: Arrays, call: Call) -> bool:
     """Without them, computing each product twice takes longer than storing a chunk of them."""
-    return not _takes_tensor_cores(platform, **dict(call.options), query=operands["query"])
+    return not _suits_kernels(platform, **dict(call.options), query=operands["query"])
 
 
-def _has_few_long_walks(_platform: str, operands: Arrays, call: Call) -> bool:
+def _has_few_long_walks(platform: str, operands: Arrays, call: Call) -> bool:
     """A block of the gradient takes 64 queries past all keys, so a few leave the GPU idle."""
     queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
     blocks = math.prod(call.batch_shape(operands)) * -(-queries // 64)
-    return blocks < 16 and keys > 4096
+    return platform == "cuda" and blocks < 16 and keys > 4096
 
 
 # query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
@@ -123,7 +124,7 @@ token_scores_from_qk_op = define(
         row_multiples={"cuda": 8},
         sums=("d_key",),
         scratch=lambda _module, _heads, *, query, **_: 8 * (query.shape[0] + -query.shape[0] % 64),
-        covers=_takes_tensor_cores,
+        covers=_suits_kernels,
         loses_to_xla=_has_few_long_walks,
     ),
 )

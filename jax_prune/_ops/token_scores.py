@@ -17,6 +17,8 @@ from jax_prune._ops.elements import sum_dtype
 # A block of the kernel sums a band of columns, and needs so many bytes to repay its start and end.
 _BAND_BYTES = 512
 _LEAST_BLOCK_BYTES = 2**17
+# On a CPU, XLA sums fewer in the time that a call takes.
+_LEAST_CPU_WEIGHTS = 512
 
 
 def column_sums(operands: Arrays, batch_ndim: int, implementation: Implementation) -> Array:
@@ -72,9 +74,15 @@ def _refuses(*, weights: ShapeDtypeStruct, **_: Any) -> str | None:
     return "an example has 2**31 rows of weights or more" if too_many else None
 
 
-def _loses_to_xla(_platform: str, operands: Arrays, call: Call) -> bool:
+def _covers(platform: str, *, mask: ShapeDtypeStruct | None = None, **_: Any) -> bool:
+    return platform != "cpu" or mask is None or mask.dtype == np.bool_
+
+
+def _loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
     weights = call.examples(operands)["weights"]
     heads, queries, keys = weights.shape
+    if platform == "cpu":
+        return heads * queries == 1 or operands["weights"].size < _LEAST_CPU_WEIGHTS
     row_bytes = keys * weights.dtype.itemsize
     mask_shape = operands["mask"].shape if "mask" in operands else (1, 1, 1)
     varies_by_row = mask_shape[-3:-1] != (1, 1)
@@ -92,6 +100,7 @@ token_scores_op = define(
     kernel=Kernel(
         scratch=_scratch,
         loses_to_xla=_loses_to_xla,
+        covers=_covers,
         refuses=_refuses,
         on_many_devices=_on_many_devices,
     ),

@@ -2,43 +2,17 @@
 // inline function of a shared header, whose code the compilations would share.
 #include "cpu/attention/products.h"
 #include "cpu/common/conversions.h"
+#include "cpu/common/exponential.h"
 
 namespace jax_prune::cpu {
 namespace {
 
 template <class S>
-struct Softmax : Vectors<S> {
-  using Vectors<S>::all, Vectors<S>::load, Vectors<S>::store, Vectors<S>::kCount;
-  using Vector = typename Vectors<S>::Vector;
-  static constexpr bool kNarrow = sizeof(S) == 4;
-  using Words = Vectors<std::conditional_t<kNarrow, uint32_t, uint64_t>>;
-  static constexpr S kHidden = -__builtin_inf();
+struct Softmax : Exponential<S> {
+  using Base = Exponential<S>;
+  using Base::all, Base::load, Base::store, Base::exp2, Base::kCount, Base::kHidden;
+  using typename Base::Vector, typename Base::Words;
   static_assert(kLaneMultiple % kCount == 0);
-
-  // The Taylor series of 2^x for |x| <= 1/2, by Horner's rule.
-  template <int kDegree = 0>
-  static Vector series(Vector x) {
-    constexpr double kCoefficient = [] {
-      double coefficient = 1;
-      for (int n = 1; n <= kDegree; ++n) coefficient /= kLog2E * n;
-      return coefficient;
-    }();
-    if constexpr (kDegree == (kNarrow ? 7 : 13)) {
-      return all(kCoefficient);
-    } else {
-      return Vectors<S>::multiply_add(series<kDegree + 1>(x), x, all(kCoefficient));
-    }
-  }
-
-  // For x <= 0, or NaN. What would be subnormal is 0.
-  static Vector exp2(Vector x) {
-    constexpr int kFraction = kNarrow ? 23 : 52, kBias = kNarrow ? 127 : 1023;
-    // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
-    constexpr S kRounder = (int64_t{3} << (kFraction - 1)) + kBias;
-    x = x < all(-kBias) ? all(-kBias) : x;
-    const Vector rounded = x + kRounder;
-    return series(x - (rounded - kRounder)) * Vector(typename Words::Vector(rounded) << kFraction);
-  }
 
   // `x` in the lanes that hold a pair, from `lane` on, and `other` in the rest.
   static Vector if_visible(uint64_t visible, int lane, Vector x, S other) {

@@ -37,13 +37,6 @@ struct Pass {
   }
 };
 
-inline Tokens tokens_of(const Tensor& tensor, int64_t example) {
-  if (!tensor) return {};
-  const int dim = tensor.size[1];
-  return {static_cast<char*>(tensor.data) + tensor.batch(example) * tensor.itemsize,
-          tensor.stride[0] * tensor.itemsize, dim, dim * tensor.itemsize, tensor.dtype};
-}
-
 // One thread's memory, which serves one window after the other. Padded partners are left out, and
 // the cells of padded owners are hidden, so NaN in them reaches nothing.
 template <class S>

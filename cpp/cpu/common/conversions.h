@@ -68,6 +68,12 @@ void widen(const typename Format::Stored* from, int count, S* to) {
   int done = 0;
 #ifdef __F16C__
   if constexpr (std::is_same_v<Format, Float16>) {
+#ifdef __AVX512F__
+    for (; done + 16 <= count; done += 16) {
+      const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + done));
+      _mm512_storeu_ps(to + done, _mm512_cvtph_ps(halves));
+    }
+#endif
     for (; done + 8 <= count; done += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done));
       _mm256_storeu_ps(to + done, _mm256_cvtph_ps(halves));
@@ -75,6 +81,18 @@ void widen(const typename Format::Stored* from, int count, S* to) {
   }
 #endif
   convert(from + done, count - done, to + done, [](auto x) { return Format::widen(x); });
+}
+
+template <class Format, class S, int kLanes>
+[[gnu::always_inline]] inline auto load_widened(const typename Format::Stored* from) {
+  using V = Vectors<S, kLanes * sizeof(S)>;
+  if constexpr (std::is_same_v<Format, BFloat16>) {
+    return typename V::Vector(Vectors<uint32_t, kLanes * sizeof(S)>::load_extended(from) << 16);
+  } else {
+    S wide[kLanes];
+    widen<Format>(from, kLanes, wide);
+    return V::load(wide);
+  }
 }
 
 template <class S>

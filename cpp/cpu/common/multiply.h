@@ -27,9 +27,16 @@ void for_each_strip(int width, Visitor visit, int first = 0) {
   if constexpr (kBytes > kChainBytes) for_each_strip<S, kBytes / 2>(width, visit, first);
 }
 
+struct Numbers {
+  template <class V>
+  static auto multiply_add(auto a, auto b, auto c) {
+    return V::multiply_add(a, b, c);
+  }
+};
+
 // Calls `finish(strip, i, j, chain, sums)` with each vector of the sums of a(i, k) * b[k][j] over
 // one chain of k. It may round `rows` up to a multiple of 8.
-template <int kChainCount, class S, class Left, class Finish>
+template <int kChainCount, class Factors = Numbers, class S, class Left, class Finish>
 void multiply(Left a, const S* b, int64_t b_pitch, int rows, int depth, int width, Finish finish) {
   constexpr int kMostVectors = kVectorRegisters / 8;
   for_each_strip<S, kMostVectors * kVectorBytes>(width, [=]<class V>(V, int64_t first) {
@@ -44,7 +51,8 @@ void multiply(Left a, const S* b, int64_t b_pitch, int rows, int depth, int widt
           UNROLLED for (int i = 0; i < kRows; ++i) {
             UNROLLED for (int v = 0; v < V::kVectors; ++v) {
               const auto right = V::load(b + k * b_pitch + first + v * V::kCount);
-              sums[i][v] = V::multiply_add(V::all(a(row + i, k)), right, sums[i][v]);
+              sums[i][v] =
+                  Factors::template multiply_add<V>(V::all(a(row + i, k)), right, sums[i][v]);
             }
           }
         }

@@ -15,6 +15,13 @@ struct Tokens {
   DType dtype = DType::kNone;
 };
 
+inline Tokens tokens_of(const Tensor& tensor, int64_t example) {
+  if (!tensor) return {};
+  const int dim = tensor.size[1];
+  return {static_cast<char*>(tensor.data) + tensor.batch(example) * tensor.itemsize,
+          tensor.stride[0] * tensor.itemsize, dim, dim * tensor.itemsize, tensor.dtype};
+}
+
 template <class Visitor>
 void visit_sum_type(DType dtype, Visitor visit) {
   using enum DType;

@@ -32,6 +32,9 @@ constexpr int kVectorRegisters = 32;
 constexpr int kVectorRegisters = 16;
 #endif
 
+template <class Float>
+using WordFor = std::conditional_t<sizeof(Float) == 4, uint32_t, uint64_t>;
+
 template <class T, int kBytes = kVectorBytes>
 struct Vectors {
   static constexpr int kCount = kBytes / sizeof(T);
@@ -41,6 +44,15 @@ struct Vectors {
     Vector vector;
     std::memcpy(&vector, from, sizeof(vector));
     return vector;
+  }
+
+  // GCC makes one instruction of this, and many of __builtin_convertvector.
+  template <class Narrow>
+  static Vector load_extended(const Narrow* from) {
+    return []<int... i>(auto narrow, std::integer_sequence<int, i...>) {
+      return Vector{narrow[i]...};
+    }(Vectors<Narrow, kCount * sizeof(Narrow)>::load(from),
+           std::make_integer_sequence<int, kCount>());
   }
 
   // After a memcpy, GCC would load every pointer and size again.

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "cpu/rank/matrix_kernels.h"
+#include "cpu/common/matrix_kernels.h"
 #include "cpu/rank/pairs.h"
 
 namespace jax_prune::cpu {
@@ -158,8 +158,7 @@ class Multiplier {
     });
   }
 
-  const MatrixKernels<S> kernels_ =
-      for_instruction_set([](auto set) { return matrix_kernels_for<S, set()>(); });
+  const MatrixKernels<S> kernels_ = matrix_kernels<S>();
   const RankAttention& p_;
   const Groups& lists_;
   int64_t list_, ranks_, length_;

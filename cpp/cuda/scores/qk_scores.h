@@ -2,28 +2,16 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/attention.h"
+#include "common/scores.h"
 #include "cuda/common/tile_width.h"
 
 namespace jax_prune::cuda {
 
-// The column sums of one head's attention weights. It has no values and no pattern.
-struct QkScores {
-  Attention attention;
-  Divisor repeats;  // so many neighbouring queries share a position
-  bool full_precision;
-  Tensor scores;
-
+struct QkScores : jax_prune::QkScores {
   bool suits_tiles() const {
     const Tensor& key = attention.key;
     return has_tile_width(key.size[1], key.itemsize) && (key.itemsize == 2 || !full_precision);
   }
-};
-
-struct QkGradients {
-  Tensor d_scores;
-  Tensor d_query, d_key;  // each optional
-  Groups key_groups;      // the examples that add to one gradient of the keys
 };
 
 inline void check_heads(const QkScores& problem) {

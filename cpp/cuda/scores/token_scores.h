@@ -2,18 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/tensor.h"
+#include "common/scores.h"
 
 namespace jax_prune::cuda {
-
-struct TokenScores {
-  int64_t examples;
-  Tensor weights;     // [heads, queries, keys]
-  Tensor scores;      // [keys]
-  Tensor mask;        // optional; broadcasts to the weights; boolean, or additive in their dtype
-  Tensor query_mask;  // optional; [queries]
-  Scratch scratch;
-};
 
 // The scratch bytes for each example, whose heads and queries make up `rows`.
 int64_t token_scores_scratch_bytes(int64_t examples, int64_t rows, int64_t keys, int itemsize);

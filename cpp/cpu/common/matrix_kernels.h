@@ -1,4 +1,4 @@
-// The vector code of rank attention, in the type of sums S. Rows are padded with zeros to `width`.
+// Vector code for matrices, in the type of sums S. Rows are padded with zeros to `width`.
 #pragma once
 
 #include "cpu/common/instruction_set.h"
@@ -16,6 +16,7 @@ struct Product {
   S* const* sums;
   int64_t row_stride, term_stride;
   int rows, terms, width;
+  bool overwrites = false;  // takes the sums so far for zeros
 };
 
 template <class S>
@@ -26,9 +27,18 @@ struct MatrixKernels {
   // Both sizes are multiples of `width_multiple`.
   void (*transpose)(const S* from, int rows, int columns, S* to);
   void (*add)(const Product<S>& product);
+  // The same, where each factor holds the bits of two bfloat16 terms. Null unless that is faster.
+  void (*add_pairs)(const Product<S>& product) = nullptr;
 };
 
 template <class S, InstructionSet kSet>
 MatrixKernels<S> matrix_kernels_for();
+
+template <class S>
+const MatrixKernels<S>& matrix_kernels() {
+  static const auto chosen =
+      for_instruction_set([](auto set) { return matrix_kernels_for<S, set()>(); });
+  return chosen;
+}
 
 }  // namespace jax_prune::cpu

@@ -1,5 +1,5 @@
 // Compiled once for each INSTRUCTION_SET.
-#include "cpu/rank/matrix_kernels.h"
+#include "cpu/common/matrix_kernels.h"
 
 #include "cpu/common/conversions.h"
 
@@ -21,25 +21,45 @@ void transpose(const S* from, int rows, int columns, S* to) {
   }
 }
 
-template <class S>
+template <class Factors, class S>
 void add(const Product<S>& product) {
   const Product<S> p = product;
-  multiply<1>(
+  multiply<1, Factors>(
       [p](int64_t row, int64_t term) { return p.left[row * p.row_stride + term * p.term_stride]; },
       p.right, p.width, p.rows, p.terms, p.width,
       [p]<class V>(V, int64_t row, int64_t column, int, auto sums) {
-        V::store(p.sums[row] + column, V::load(p.sums[row] + column) + sums);
+        S* to = p.sums[row] + column;
+        V::store(to, p.overwrites ? sums : V::load(to) + sums);
       });
 }
 
+#ifdef __AVX512F__
+// In assembly, because the compiler must not use the extension anywhere else.
+struct BFloat16Pairs {
+  template <class V>
+  static auto multiply_add(auto a, auto b, auto c) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+  }
+};
+#endif
+
 template <class S>
-constexpr MatrixKernels<S> kKernels = {kChains<S>, gather<S>, store_token<S>, transpose<S>, add<S>};
+constexpr MatrixKernels<S> kKernels = {kChains<S>, gather<S>, store_token<S>, transpose<S>,
+                                       add<Numbers, S>};
 
 }  // namespace
 
 template <>
 MatrixKernels<float> matrix_kernels_for<float, InstructionSet::INSTRUCTION_SET>() {
-  return kKernels<float>;
+  MatrixKernels<float> kernels = kKernels<float>;
+#ifdef __AVX512F__
+  // Intel's processors have the instruction too, but not at the rate of their multiply-adds.
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+    kernels.add_pairs = add<BFloat16Pairs, float>;
+  }
+#endif
+  return kernels;
 }
 
 template <>
