@@ -1,4 +1,4 @@
-"""What only the CPU kernels have: instruction sets, and their own choice of tiles or lists."""
+"""What only the CPU kernels have: instruction sets, and their own ways to cut the work."""
 
 import os
 import platform
@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jax_prune as jp
-from tests import references
-from tests.support import FLOATS, assert_close, assert_same_bits
+from tests import references, test_merging, test_qk_scores
+from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
 from tests.test_attention import check, draw, pattern_of
 
 QUERIES, KEYS = 251, 245
@@ -128,15 +128,60 @@ def test_xla_copies_nothing_around_the_kernels(rng, batch):
     assert " copy(" not in compiled
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [*((dtype, 24) for dtype in FLOATS), (jnp.bfloat16, 7)])
+def test_vectors_score_masked_bands_of_keys(rng, dtype, dim):
+    """Two chunks of queries see up to three bands. Some processors multiply bfloat16 in pairs."""
+    arrays = test_qk_scores.draw(rng, 70, 1000, (2, 1), dim, (4,), dtype)
+    test_qk_scores.check(*arrays, **NATIVE, **test_qk_scores.masks_named(rng, "all", 70, 1000))
+    test_qk_scores.check_gradients(rng, arrays, "all", **NATIVE)
+
+
+def test_a_negative_scale_has_the_gradient_of_negated_queries(rng):
+    query, key = test_qk_scores.draw(rng, 9, 500)
+    loss = lambda q, k, scale: jp.token_scores_from_qk(q, k, scale=scale, **NATIVE).std()
+    found = jax.grad(loss, (0, 1))(query, key, -0.3)
+    expected = jax.grad(lambda q, k: loss(-q, k, 0.3), (0, 1))(query, key)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_head_scores_alike_alone_and_in_a_batch(rng):
+    """Threads share the keys of a lone head, and take whole heads of many."""
+    query, key = test_qk_scores.draw(rng, 130, 1400, (1, 1), 64, (2 * os.cpu_count(),))
+    d_scores = normal(rng, key.shape[:2])
+
+    def run(query, key, d_scores):
+        scores, pull = jax.vjp(lambda *x: jp.token_scores_from_qk(*x, **NATIVE), query, key)
+        return scores, *pull(d_scores)
+
+    alone, together = run(query[0], key[0], d_scores[0]), run(query, key, d_scores)
+    for first, batch in zip(alone, together, strict=True):
+        assert_same_bits(first, batch[0])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_vectors_sum_rows_of_every_width(rng, dtype):
+    for keys in (1, 3, 7, 13, 35):
+        mask = rng.random((2, 20, keys)) < 0.7
+        weights = np.where(mask, rng.random(mask.shape), np.nan).astype(dtype)
+        found = jp.token_scores(weights, mask=mask, implementation="native")
+        assert_close(found, np.nansum(wide(weights), (0, 1)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_vectors_merge(rng, dtype):
+    x, metric = normal(rng, (2, 150, 21), dtype), normal(rng, (2, 150, 10), dtype)
+    test_merging.check(x, metric, 90, mask=rng.random(150) < 0.9, implementation="native")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
 @pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])
 @pytest.mark.parametrize(
     ("file", "chosen"),
     [
         ("test_selection.py", "native and (dtype or columns or unlucky) and not 530001"),
-        ("test_cpu_kernels.py", "test_attention and not instruction"),
+        ("test_cpu_kernels.py", "(test_attention or test_vectors) and not instruction"),
     ],
-    ids=["selection", "attention"],
+    ids=["selection", "products"],
 )
 def test_narrower_instruction_sets(instruction_set, file, chosen):
     environment = os.environ | {"JAX_PRUNE_MAX_ISA": instruction_set, "JAX_PLATFORMS": "cpu"}

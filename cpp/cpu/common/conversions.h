@@ -66,6 +66,12 @@ void convert(const From* __restrict from, int count, To* __restrict to, Function
 template <class Format, class S>
 void widen(const typename Format::Stored* from, int count, S* to) {
   int done = 0;
+  // The compiler would call memmove, which is slow for short rows.
+  if constexpr (std::is_same_v<Format, Unchanged<S>>) {
+    using V = Vectors<S>;
+    for (; done + V::kCount <= count; done += V::kCount) V::store(to + done, V::load(from + done));
+    if (done == count) return;
+  }
 #ifdef __F16C__
   if constexpr (std::is_same_v<Format, Float16>) {
 #ifdef __AVX512F__
@@ -98,12 +104,16 @@ template <class Format, class S, int kLanes>
 template <class S>
 void gather(const Tokens& from, const uint32_t* chosen, int count, S* to, int width) {
   using Chain = Vectors<S, kChainBytes>;
+  const int64_t ahead = from.ahead * from.stride;
   visit_format<S>(from.dtype, [&]<class Format>(Format) {
     for (int i = 0; i < count; ++i) {
-      const void* token = from.data + chosen[i] * from.stride;
+      const char* token = from.data + chosen[i] * from.stride;
+      for (int byte = 0; ahead && byte < from.bytes; byte += 64)
+        __builtin_prefetch(token + ahead + byte, 0, 2);
       // The padding is shorter than this vector.
       if (from.dim < width) Chain::store(to + (i + 1) * width - Chain::kCount, Chain::all(0));
-      widen<Format>(static_cast<const typename Format::Stored*>(token), from.dim, to + i * width);
+      widen<Format>(reinterpret_cast<const typename Format::Stored*>(token), from.dim,
+                    to + i * width);
     }
   });
 }

@@ -59,28 +59,33 @@ auto fold(Vector vector, Combine combine) {
 }
 
 template <class S>
-Summary<S> weigh(S* line, int visible, int width, S scale, const S* values) {
+[[gnu::flatten]] Summary<S> weigh(S* line, int visible, int width, S scale, const S* values) {
   using V = Exponential<S>;
   static_assert(kLineMultiple % V::kCount == 0);
   constexpr S kLowest = std::numeric_limits<S>::lowest();
   const auto greater = [](auto a, auto b) { return a > b ? a : b; };
   const auto plus = [](auto a, auto b) { return a + b; };
-  const auto if_visible = [visible](int lane, typename V::Vector x) {
-    return V::rising() < V::all(visible - lane) ? x : V::all(V::kHidden);
+  // Calls `step(lane, hide)` for each vector. Most have nothing to hide.
+  const auto for_each_vector = [=](auto step) {
+    int lane = 0;
+    for (; lane + V::kCount <= visible; lane += V::kCount) step(lane, [](auto x) { return x; });
+    for (; lane < width; lane += V::kCount) {
+      step(lane,
+           [=](auto x) { return V::rising() < V::all(visible - lane) ? x : V::all(V::kHidden); });
+    }
   };
   const S sign = scale < 0 ? -1 : 1;
   auto peaks = V::all(kLowest), totals = V::all(0), weighted = V::all(0);
-  for (int lane = 0; lane < visible; lane += V::kCount) {
-    peaks = greater(if_visible(lane, V::load(line + lane) * sign), peaks);
-  }
+  for_each_vector(
+      [&](int lane, auto hide) { peaks = greater(hide(V::load(line + lane) * sign), peaks); });
   const S peak = fold(peaks, greater);
-  for (int lane = 0; lane < width; lane += V::kCount) {
+  for_each_vector([&](int lane, auto hide) {
     // Scaling comes last, so that a huge peak still gives 0. A NaN product stays in the total.
-    const auto weights = V::exp2(if_visible(lane, (V::load(line + lane) - peak * sign) * scale));
+    const auto weights = V::exp2(hide((V::load(line + lane) - peak * sign) * scale));
     V::store(line + lane, weights);
     totals += weights;
     if (values) weighted += weights * V::load(values + lane);
-  }
+  });
   return {peak, fold(totals, plus), values ? fold(weighted, plus) : 0};
 }
 

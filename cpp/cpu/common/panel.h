@@ -62,6 +62,7 @@ class Panel {
 
   void load(Tokens from, std::span<const uint32_t> chosen) {
     if (in_pairs_) from.dtype = DType::kF32, from.dim = terms_;
+    from.ahead = kPanelTokens;
     count_ = chosen.size();
     kernels_.gather(from, chosen.data(), count_, rows_[0], rows_.width());
   }

@@ -13,6 +13,7 @@ struct Tokens {
   int64_t stride = 0;      // in bytes
   int dim = 0, bytes = 0;  // of one token
   DType dtype = DType::kNone;
+  int ahead = 0;  // a gather prefetches the token that lies so many behind each of its own
 };
 
 inline Tokens tokens_of(const Tensor& tensor, int64_t example) {

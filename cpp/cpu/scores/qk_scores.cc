@@ -15,7 +15,7 @@ constexpr int kBandKeys = 7 * kPanelTokens;
 // A chunk has fewer queries if it would hold more weights than this.
 constexpr int64_t kChunkWeights = 1 << 22;
 // Fewer multiplications are not worth another thread.
-constexpr int64_t kThreadProducts = 1 << 23;
+constexpr int64_t kThreadProducts = 1 << 22;
 
 // Converting a key counts as a few more queries, and the softmax as more features.
 int64_t products(int64_t queries, int64_t keys, int64_t dim) {
@@ -33,7 +33,7 @@ class Head {
     list_tokens(example);
     by_key_.assign(keys_.size(), 0);
     for_each_chunk(nullptr, [&] {
-      for_each_band([&](int64_t band, std::span<const uint32_t> keys) {
+      for_each_band([&](int64_t band, std::span<const uint32_t> keys, Panel<S>&) {
         Adder<S> adder(p_.scores.dtype, keys.size(), &by_key_[band * kBandKeys]);
         for (int i = 0; i < chunk_.count(); ++i) adder.add(line(band, i), share(band, i));
         adder.finish();
@@ -53,7 +53,7 @@ class Head {
     const Matrix<S> queries(most_queries_, width_);
     for_each_chunk(by_key_.data(), [&] {
       matrices_.gather(query_, chosen_.data(), chosen_.size(), queries[0], width_);
-      for_each_band([&](int64_t band, std::span<const uint32_t> keys) {
+      for_each_band([&](int64_t band, std::span<const uint32_t> keys, Panel<S>&) {
         for (int i = 0; i < chunk_.count(); ++i) {
           lines_.differentiate(line(band, i), round_up(keys.size(), kLineMultiple), share(band, i),
                                means_[i], &by_key_[band * kBandKeys]);
@@ -94,8 +94,8 @@ class Head {
       chosen_ = piece(queries_, first, most_queries_);
       chunk_.load(query_, chosen_);
       for (int i = 0; i < chunk_.count(); ++i) visible_[i] = visible(chosen_[i]);
-      for_each_band([&](int64_t band, std::span<const uint32_t> keys) {
-        weigh(band, keys, values ? values + band * kBandKeys : nullptr);
+      for_each_band([&](int64_t band, std::span<const uint32_t> keys, Panel<S>& panel) {
+        weigh(band, keys, panel, values ? values + band * kBandKeys : nullptr);
       });
       for (int i = 0; i < chunk_.count(); ++i) normalise(i);
       use();
@@ -106,19 +106,25 @@ class Head {
   int64_t seen_keys() const { return visible_[chunk_.count() - 1]; }
   int64_t bands() const { return ceil_div(seen_keys(), kBandKeys); }
 
+  // Calls `work(band, its keys, a spare panel)`.
   template <class Work>
-  void for_each_band(Work work) const {
+  void for_each_band(Work work) {
     const auto keys = piece(keys_, 0, seen_keys());
-    const auto take = [&](int64_t band) { work(band, piece(keys, band * kBandKeys, kBandKeys)); };
-    if (workers_.count > 1 && products(chunk_.count(), keys.size(), key_.dim) > kThreadProducts) {
-      return workers_.for_each(bands(), take);
-    }
-    for (int64_t band = 0; band < bands(); ++band) take(band);
+    const auto take = [&](int64_t begin, int64_t end, Panel<S>& panel) {
+      for (int64_t band = begin; band < end; ++band)
+        work(band, piece(keys, band * kBandKeys, kBandKeys), panel);
+    };
+    const int64_t at_once =
+        ceil_div(kThreadProducts, products(chunk_.count(), kBandKeys, key_.dim));
+    if (workers_.count == 1 || bands() <= at_once) return take(0, bands(), panel_);
+    workers_.for_each_range(bands(), at_once, [&](int64_t begin, int64_t end) {
+      Panel<S> panel(a_.key);
+      take(begin, end, panel);
+    });
   }
 
   // The weights are relative to the peak in their band.
-  void weigh(int64_t band, std::span<const uint32_t> keys, const S* values) {
-    Panel<S> panel(a_.key);
+  void weigh(int64_t band, std::span<const uint32_t> keys, Panel<S>& panel, const S* values) {
     for (size_t first = 0; first < keys.size(); first += kPanelTokens) {
       panel.load(key_, piece(keys, first));
       panel.transpose();
@@ -202,7 +208,7 @@ class Head {
 
   // Of the chunk.
   std::span<const uint32_t> chosen_;
-  Panel<S> chunk_{a_.query, most_queries_};
+  Panel<S> chunk_{a_.query, most_queries_}, panel_{a_.key};
   int64_t visible_[kMostQueries];
   S means_[kMostQueries];
   Matrix<S> weights_{most_bands_ * most_queries_,
