@@ -4,7 +4,8 @@ A window is 64 consecutive rows. The columns that any of them has are gathered, 
 bitmap tells which cells of the tile are pairs.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,24 +40,55 @@ def _sizes(shape: tuple[int, int], segments: int, capacity: int) -> tuple[int, i
     return windows, min(room, most_tiles(segments * windows, shape[1], capacity))
 
 
-def _slots_by_marking(
-    windows: Array, columns: Array, count: int, width: int
-) -> tuple[Array, Array]:
-    """Each pair's place among the distinct columns of its window, and each window's number."""
-    marks = jnp.zeros((count, width), np.int32).at[windows, columns].set(1, mode="drop")
-    ranks = jnp.cumsum(marks, 1, dtype=np.int32)
-    return ranks.at[windows, columns].get(mode="clip") - 1, ranks[:, -1]
+class _Columns(NamedTuple):
+    """The distinct columns of the windows. One may stand several times, with some of its rows."""
+
+    windows: Array  # the number of windows for padding
+    columns: Array
+    slots: Array  # the place among the window's columns
+    row_bits: Array  # [..., 2], a word for each half of the window
+    counts: Array  # of each window's columns
 
 
-def _slots_by_sorting(windows: Array, columns: Array, count: int) -> tuple[Array, Array]:
-    """The same. On a GPU, two sorts by one key take a tenth of the time of one sort by two."""
+def _row_bit(rows: Array) -> Array:
+    """Rows that share a word of the bitmap lie two bits apart, as they do there."""
+    return np.uint32(1) << (rows & 16 | (rows & 6) << 1 | (rows & 8) >> 2 | rows & 1).astype("u4")
+
+
+def _by_marking(windows: Array, rows: Array, columns: Array, count: int, width: int) -> _Columns:
+    """One pass over the pairs, for a table of windows and columns that is not much larger."""
+    bits = jnp.zeros((count, width, 2), np.uint32)
+    bits = bits.at[windows, columns, rows // 32].add(_row_bit(rows), mode="drop")
+    is_used = bits.any(-1)
+    ranks = jnp.cumsum(is_used, 1, dtype=np.int32)
+    windows, columns = jnp.indices((count, width), np.int32)
+    slots = jnp.maximum(ranks - 1, 0)
+    return _Columns(jnp.where(is_used, windows, count), columns, slots, bits, ranks[:, -1])
+
+
+def _by_sorting(windows: Array, rows: Array, columns: Array, count: int) -> _Columns:
+    """On a GPU, two sorts by one key take a tenth of the time of one sort by two."""
     order = lax.sort_key_val(columns, jnp.arange(len(columns), dtype=np.int32))[1]
-    by_window, order = lax.sort_key_val(windows[order], order)
-    is_new = (jnp.diff(by_window) != 0) | (jnp.diff(columns[order]) != 0)
+    windows, order = lax.sort_key_val(windows[order], order)
+    rows, columns = rows[order], columns[order]
+    is_new = (jnp.diff(windows) != 0) | (jnp.diff(columns) != 0)
     distinct = jnp.cumsum(jnp.pad(is_new, (2, 0), constant_values=True), dtype=np.int32) - 1
-    firsts = distinct[pointers(by_window, count)]
-    slots = distinct[1:] - 1 - firsts[by_window]
-    return jnp.zeros_like(slots).at[order].set(slots, unique_indices=True), jnp.diff(firsts)
+    firsts = distinct[pointers(windows, count)]
+    bits = jnp.stack([jnp.where(rows // 32 == half, _row_bit(rows), 0) for half in range(2)], -1)
+    return _Columns(windows, columns, distinct[1:] - 1 - firsts[windows], bits, jnp.diff(firsts))
+
+
+def _bitmaps(row_bits: Array) -> Array:
+    """From [tiles, columns, 2] to the layout of a tensor core's sums."""
+    words = np.arange(_BITMAP_WORDS, dtype=np.uint32)[None]
+    shifts = words & 1 | (words & 14) << 1
+    # Column 8 j + 2 t + e gives bits 4 j + e and 4 j + e + 2 to the words 32 t to 32 t + 31.
+    by_step = row_bits.reshape(-1, 8, 4, 2, 2)
+    parts = (
+        (by_step[:, j, :, e].reshape(-1, 8).repeat(16, 1) >> shifts & 5) << 4 * j + e
+        for j, e in np.ndindex(8, 2)
+    )
+    return functools.reduce(jnp.bitwise_or, parts)
 
 
 def _within_room(tiles: Array, pairs: Array, room: int) -> Array:
@@ -87,24 +119,22 @@ def _portable(*, rows: Array, columns: Array, shape: tuple[int, int], segments: 
     windows = segment * per_segment + rows // _SIDE  # `count` for padding
 
     if count * width <= 4 * capacity:
-        slots, distinct = _slots_by_marking(windows, columns, count, width)
+        found = _by_marking(windows, rows % _SIDE, columns, count, width)
     else:
-        slots, distinct = _slots_by_sorting(windows, columns, count)
-    tiles = _tiles_for(distinct)
+        found = _by_sorting(windows, rows % _SIDE, columns, count)
+    tiles = _tiles_for(found.counts)
     if room < most_tiles(count, width, capacity):
         tiles = _within_room(tiles, jnp.bincount(windows, length=count).astype(np.int32), room)
     ends = jnp.cumsum(tiles, dtype=np.int32)
     firsts = jnp.append(jnp.where(tiles > 0, ends - tiles, room), np.int32(room))
-    tile, slot, row = firsts[windows] + slots // _SIDE, slots % _SIDE, rows % _SIDE
+    places = firsts[found.windows] + found.slots // _SIDE, found.slots % _SIDE
 
-    word = slot // 2 % 4 * 32 + row // 16 * 8 + row % 8
-    bit = (slot // 8 * 4 + row // 8 % 2 * 2 + slot % 2).astype(np.uint32)
-    indices = jnp.full((room, _SIDE), width, np.int32)
-    bitmaps = jnp.zeros((room, _BITMAP_WORDS), np.uint32)
+    indices = jnp.full((room, _SIDE), width, np.int32).at[places].set(found.columns, mode="drop")
+    row_bits = jnp.zeros((room, _SIDE, 2), np.uint32).at[places].add(found.row_bits, mode="drop")
     return {
         "ends": ends.reshape(segments, per_segment),
-        "indices": indices.at[tile, slot].set(columns, mode="drop"),
-        "bitmaps": bitmaps.at[tile, word].add(np.uint32(1) << bit, mode="drop"),
+        "indices": indices,
+        "bitmaps": _bitmaps(row_bits),
     }
 
 
