@@ -326,8 +326,10 @@ void copy_slots(const RowCopy& copy, const Layout& layout, Scratch scratch, cuda
   }
   if (layout.slots <= kMostPerThread * kCopyThreads) {
     const CopyPlan plan(copy, kCopiedPerSlotByte * slot_bytes);
-    // Looking for each unit's slot pays only while the copy is too short to hide a barrier.
-    if (copy.examples == 1 && layout.slots <= kWarpSize && plan.tiles <= 2 * resident) {
+    // Looking for each unit's slot pays only for wide units, and while the copy is too short to
+    // hide a barrier.
+    if (copy.examples == 1 && layout.slots <= kWarpSize && plan.tiles <= 2 * resident &&
+        plan.unit_bytes == sizeof(uint4)) {
       return launch(copy_rows_by_warps<Layout>, plan.grid(), stream, layout.reader(0), layout.slots,
                     plan, layout);
     }

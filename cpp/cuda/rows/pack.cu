@@ -1,4 +1,5 @@
 // Packing and unpacking are each other's transpose, so they share their slots.
+#include "cuda/common/search.cuh"
 #include "cuda/rows/copy_slots.cuh"
 
 namespace jax_prune::cuda {
@@ -94,12 +95,7 @@ struct MaskSlot {
 
   __device__ int32_t source(uint32_t place, uint32_t start, uint32_t length) const {
     if constexpr (kPacks) {
-      uint32_t found = 0;
-#pragma unroll
-      for (uint32_t step = kPlaces / 2; step; step /= 2) {
-        if (tokens_before(found + step) <= place) found += step;
-      }
-      return start + found;
+      return start + nth_bit<kPlaces>(bits(), place);
     } else {
       const uint32_t row = start + tokens_before(place);
       return !(bits() >> place & 1) ? kFilled : within(row, length);
