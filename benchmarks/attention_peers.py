@@ -55,7 +55,8 @@ def per_edge(
 
 def weights_per_edge(query: Array, key: Array, rows: Array, columns: Array) -> Array:
     def one_example(q: Array, k: Array) -> Array:
-        weights = _exponentials(q, k, rows, columns)
+        # Widened first, or the gathers' gradients would add up in 16 bits.
+        weights = _exponentials(q.astype(jnp.float32), k.astype(jnp.float32), rows, columns)
         return (weights / _row_sums(weights, rows, len(q))[rows]).astype(q.dtype).T
 
     return _for_examples(one_example, query, key)

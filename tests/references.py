@@ -81,6 +81,17 @@ def attention(query, key, value, allowed, scale=None, d_out=None):
     return out, weights, (d_q, d_k, d_v)
 
 
+def attention_weights_gradients(query, key, allowed, d_weights):
+    """For the queries and the keys."""
+    weights, d_weights = attention(query, key, key[..., :0], allowed)[1], np.float64(d_weights)
+    d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    d_logits = d_logits.reshape(*d_logits.shape[:-3], key.shape[-2], -1, *d_logits.shape[-2:])
+    grouped = np.float64(query).reshape(*query.shape[:-2], key.shape[-2], -1, query.shape[-1])
+    d_query = np.einsum("...hgqk,...khd->...qhgd", d_logits, np.float64(key), optimize=True)
+    d_key = np.einsum("...hgqk,...qhgd->...khd", d_logits, grouped, optimize=True)
+    return [x * query.shape[-1] ** -0.5 for x in (d_query.reshape(query.shape), d_key)]
+
+
 def qk_scores(query, key, allowed, scale=None):
     """[..., keys, key heads]"""
     received = attention(query, key, key[..., :0], allowed, scale)[1].sum(-2)

@@ -103,38 +103,40 @@ def test_masks_and_nan_in_padding(rng, mask_shape, way):
 def test_weights_of_rows_that_span_many_tiles(rng, dtype, dim, has_masks, way):
     """The masks drop whole tiles, whose pairs still have their places."""
     dense = rng.random((150, 700)) < np.geomspace(1, 0.001, 150)[:, None]
-    query, key = draw(rng, 150, 700, dims=(dim, 1), dtype=dtype)[:2]
+    query, key = draw(rng, 150, 700, (12, 3), (dim, 1), dtype=dtype)[:2]
     allowed, options = dense, way
     if has_masks:
         key_mask = np.arange(700) // [[150], [40]] % 2 == 1
         allowed = dense & key_mask[:, None, None] & np.tri(150, 700, 400, bool)
         options = way | {"key_mask": key_mask, "is_causal": True, "query_offset": 400}
-    weights = jp.sparse_attention_weights(query, key, pattern_of(dense), **options)
+    weigh = lambda *a: jp.sparse_attention_weights(*a, pattern_of(dense), **options)
+    weights, pull = jax.vjp(weigh, query, key)
     expected = references.attention(query, key, key, allowed)[1][..., dense]
     np.testing.assert_array_equal(wide(weights)[expected == 0], 0)
     eps = max(float(jnp.finfo(dtype).eps), 4 * TF32_EPS)
     np.testing.assert_allclose(wide(weights), expected, rtol=eps, atol=1e-7)
-
-
-def weights_gradients(query, key, allowed, d_weights):
-    """The values are a unit matrix, so that the output is the weights."""
-    value = np.broadcast_to(np.eye(key.shape[-3])[:, None], (*key.shape[:-1], key.shape[-3]))
-    return references.attention(query, key, value, allowed, None, d_weights.swapaxes(-2, -3))[2][:2]
+    d_weights = normal(rng, (2, 12, 150, 700), dtype)
+    exact = references.attention_weights_gradients(query, key, allowed, d_weights)
+    for actual, expected in zip(pull(d_weights[..., dense]), exact, strict=True):
+        assert_close_in(way, actual, expected, 32)
 
 
 @every
 @pytest.mark.parametrize(
     ("dtype", "dim"), [(np.float16, 8), (jnp.bfloat16, 200), (np.float32, 20), (np.float64, 64)]
 )
-def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, way):
-    dense = rng.random((650, 700)) < 0.01
-    dense[[0, 400]] = dense[:, [3, 699]] = dense[70, :200] = dense[:200, 70] = True
+@pytest.mark.parametrize("full_rows", [0, 40])
+def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, full_rows, way):
+    """The full rows make a GPU take tiles, and the keys make its blocks share a window."""
+    dense = rng.random((650, 1100)) < 0.01
+    dense[128 : 128 + full_rows] = dense[[0, 400]] = dense[:, [3, 699]] = True
+    dense[70, :200] = dense[:200, 70] = True
     dense[5] = False
-    query_mask, key_mask = rng.random(650) < 0.95, rng.random(700) < 0.95
+    query_mask, key_mask = rng.random(650) < 0.95, rng.random(1100) < 0.95
     query_mask[[0, 70, 400]] = key_mask[[3, 70, 699]] = True
     allowed = dense & query_mask[:, None] & key_mask
-    query, key = draw(rng, 650, 700, dims=(dim, 1), batch=(), dtype=dtype)[:2]
-    d_weights = normal(rng, (4, 650, 700), dtype)
+    query, key = draw(rng, 650, 1100, dims=(dim, 1), batch=(), dtype=dtype)[:2]
+    d_weights = normal(rng, (4, 650, 1100), dtype)
     poisoned = [
         np.where(mask[:, None, None], x, dtype(np.nan))
         for x, mask in ((query, query_mask), (key, key_mask))
@@ -143,7 +145,7 @@ def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, way)
     found, pull = jax.vjp(lambda *a: jp.sparse_attention_weights(*a, pattern, **options), *poisoned)
     assert_close_in(way, found, references.attention(query, key, key, allowed)[1][..., dense], 32)
     gradients = pull(np.where(allowed, d_weights, dtype(np.nan))[..., dense])
-    exact = weights_gradients(query, key, allowed, d_weights)
+    exact = references.attention_weights_gradients(query, key, allowed, d_weights)
     for actual, expected in zip(gradients, exact, strict=True):
         assert_close_in(way, actual, expected, 32)
 
@@ -226,7 +228,7 @@ def test_garbage_in_a_pattern_reaches_no_other_memory(rng, spoilt, way):
     for actual, expected in zip((found, *pull(d_out)), (out, *gradients), strict=True):
         assert_close_in(way, actual[1], expected[1], 64)
     assert_close(weights[1, 0, : dense[1].sum()], exact[1][dense[1]], roundings=64)
-    squares = weights_gradients(inputs[0][1], inputs[1][1], dense[1], exact[1])
+    squares = references.attention_weights_gradients(inputs[0][1], inputs[1][1], dense[1], exact[1])
     for actual, expected in zip(pull_weights(weights), squares, strict=True):
         assert_close_in(way, actual[1], expected, 64)
 

@@ -109,6 +109,7 @@ def _shapes(*, query: ShapeDtypeStruct, value: ShapeDtypeStruct, **_: Any) -> Sh
 
 _TILES = ("tile_ends", "tile_indices", "tile_bitmaps")
 _COLUMNS = tuple(f"column_{name}" for name in ("indptr", "indices", *_TILES))
+_ALL_TILES = (*_TILES, *_COLUMNS[2:])
 
 
 def _unused_tiles(
@@ -116,14 +117,15 @@ def _unused_tiles(
 ) -> tuple[str, ...]:
     """Tensor cores take no more than TF32."""
     too_wide = query.dtype.itemsize >= (4 if precision == "HIGHEST" else 8)
-    return (*_TILES, *_COLUMNS[2:]) if platform == "cuda" and too_wide else ()
+    return _ALL_TILES if platform == "cuda" and too_wide else ()
 
 
 def _unused_for_weights(platform: str, **arguments: Any) -> tuple[str, ...]:
     """Short rows do not repay the launch of a tile kernel."""
     pairs, queries = (arguments[name].shape[0] for name in ("indices", "query"))
-    takes_rows = platform != "cuda" or pairs < 32 * queries
-    return _COLUMNS + (_TILES if takes_rows else _unused_tiles(platform, **arguments))
+    if platform != "cuda" or pairs < 32 * queries:
+        return _ALL_TILES
+    return _unused_tiles(platform, **arguments)
 
 
 def _has_room_for_all_tiles(**operands: Any) -> dict[str, bool]:
@@ -144,14 +146,15 @@ def _scratch(
     *,
     query: ShapeDtypeStruct,
     key: ShapeDtypeStruct,
+    indices: ShapeDtypeStruct,
     value: ShapeDtypeStruct | None = None,
     tile_indices: ShapeDtypeStruct | None = None,
     **_: Any,
 ) -> int:
-    """Blocks share the tiles of a window only where there are values."""
-    tiles = tile_indices.shape[0] if tile_indices is not None and value is not None else 0
+    tiles = 0 if tile_indices is None else tile_indices.shape[0]
     dim = max(x.shape[1] for x in (key, value) if x is not None)
-    sizes = query.shape[0], key.shape[0], dim, tiles
+    entry_bytes = indices.shape[0] * np.dtype(sum_dtype(key.dtype)).itemsize * (value is None)
+    sizes = query.shape[0], key.shape[0], dim, tiles, entry_bytes
     return module.attention_scratch_bytes(heads, *sizes, is_gradient)
 
 
@@ -195,13 +198,14 @@ sparse_attention_weights_op = define(
         "weights": _softmax(**arguments)[2].astype(arguments["query"].dtype)
     },
     kernel=_kernel(
-        ignores=_unused_for_weights,
+        ignores=lambda platform, **rest: _COLUMNS + _unused_for_weights(platform, **rest),
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, False),
     ),
     gradient_kernel=_kernel(
         sums=("d_key",),
-        ignores=lambda *_, **__: (*_TILES, *_COLUMNS[2:]),
+        ignores=_unused_for_weights,
+        attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
         covers=lambda platform, **_: platform == "cuda",
     ),

@@ -66,13 +66,6 @@ void attend_by_rows(const Attention& a, const AttentionResults& results, const P
                     cudaStream_t stream);
 void attend_by_tiles(const Attention& a, const AttentionResults& results, const Pass& pass,
                      cudaStream_t stream);
-void weigh_by_rows(const Attention& a, const Tensor& weights, const Pass& pass,
-                   cudaStream_t stream);
-void weigh_by_tiles(const Attention& a, const Tensor& weights, const Pass& pass,
-                    cudaStream_t stream);
-void weight_gradients_by_rows(const Attention& a, const Tensor& weights,
-                              const AttentionGradients& g, const Pass& queries, const Pass& keys,
-                              cudaStream_t stream);
 
 // These also find the means, which the gradients of keys and values need.
 void query_gradient_by_rows(const Attention& a, const AttentionResults& results,

@@ -12,8 +12,6 @@
 namespace jax_prune::cuda {
 
 constexpr int kRowWarps = 8, kRowThreads = kRowWarps * kWarpSize;
-// A longer row is shared by all warps of its block.
-constexpr int kMaxLoneRow = 128;
 // Hubs are found by probing the entries at equal steps: so many probes in all, at least so far
 // apart.
 constexpr int kHubProbes = 4096, kMinHubRow = 512;
@@ -46,6 +44,35 @@ __device__ Features<S> scaled(Features<S> features, S factor) {
   return features;
 }
 
+inline int log_feature_lanes(const Attention& a) {
+  return ceil_log2(ceil_div(head_size(a), kLaneFeatures));
+}
+
+// The neighbouring lanes that share a token.
+struct FeatureLanes {
+  int lanes, member;
+
+  __device__ explicit FeatureLanes(int log_lanes)
+      : lanes(1 << log_lanes), member(threadIdx.x & (lanes - 1)) {}
+
+  template <class S>
+  __device__ S sum(S own) const {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance < lanes) own += __shfl_xor_sync(kAllLanes, own, distance);
+    }
+    return own;
+  }
+
+  template <class S, class Others>
+  __device__ S dot(const Features<S>& a, const Others& b) const {
+    S own = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneFeatures; ++i) own += a[i] * static_cast<S>(b[i]);
+    return sum(own);
+  }
+};
+
 // Consecutive groups take the heads of one token, which lie side by side and often share a pattern.
 // A hub, which is a row longer than `hub_step`, would hold up the whole kernel there. So the first
 // blocks look for hubs, and walk each head of one with all their groups.
@@ -53,10 +80,11 @@ struct RowGrid {
   Pass pass;
   int64_t tokens;
   int log_lanes;
+  uint32_t max_lone_row = 128;  // a longer one is shared by all warps of its block
   uint32_t hub_blocks = 0, hub_step = UINT32_MAX;  // for each group of examples
 
   RowGrid(const Attention& a, const Pass& pass, int64_t tokens, int64_t columns)
-      : pass(pass), tokens(tokens), log_lanes(ceil_log2(ceil_div(head_size(a), kLaneFeatures))) {
+      : pass(pass), tokens(tokens), log_lanes(log_feature_lanes(a)) {
     const int64_t entries = a.rows.indices.size[0];
     const int64_t probes = kHubProbes / std::max<int64_t>(pass.groups.count, 1);
     const int64_t step =
@@ -76,17 +104,14 @@ struct RowGrid {
 
 // A row, and the part of it that a group walks. All lanes of a warp walk in step, so that shuffles
 // need no masks; those that have no row write nothing.
-struct RowGroup {
+struct RowGroup : FeatureLanes {
   int64_t example = 0, token = 0;
   bool exists = false, is_long, rounds_to_tf32;
-  int lanes, member;
   int part = 0, parts = 1, log_part_threads = 0;
 
   // For a lane of the block's `warp`.
   __device__ RowGroup(const RowGrid& grid, const Pattern& pattern, int warp)
-      : rounds_to_tf32(grid.pass.has_tiles),
-        lanes(1 << grid.log_lanes),
-        member(threadIdx.x & (lanes - 1)) {
+      : FeatureLanes(grid.log_lanes), rounds_to_tf32(grid.pass.has_tiles) {
     const Pass& pass = grid.pass;
     const bool seeks_hub = blockIdx.x < grid.all_hub_blocks();
     // A block's probes lie far apart, so that neighbouring hubs go to different blocks.
@@ -110,7 +135,7 @@ struct RowGroup {
     const Span row = entries(pattern, pass.groups.first(example));
     const bool is_hub = row.size() > grid.hub_step;
     exists &= seeks_hub ? is_hub && probe - row.begin < grid.hub_step : !is_hub;
-    is_long = exists && row.size() > kMaxLoneRow;
+    is_long = exists && row.size() > grid.max_lone_row;
   }
 
   __device__ Span entries(const Pattern& pattern, int64_t in_example) const {
@@ -128,18 +153,6 @@ struct RowGroup {
       for (float& x : features.items) x = rounds_to_tf32 ? bit_cast<float>(to_tf32(x)) : x;
     }
     return features;
-  }
-
-  template <class S, class Others>
-  __device__ S dot(const Features<S>& a, const Others& b) const {
-    S sum = 0;
-#pragma unroll
-    for (int i = 0; i < kLaneFeatures; ++i) sum += a[i] * static_cast<S>(b[i]);
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance < lanes) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
-    return sum;
   }
 };
 
@@ -200,7 +213,7 @@ __device__ void walk_rows(const RowGrid& grid, const Pattern& pattern, Walk walk
 template <class T>
 class Tokens {
  public:
-  __device__ Tokens(const Tensor& tensor, int64_t example, const RowGroup& group)
+  __device__ Tokens(const Tensor& tensor, int64_t example, const FeatureLanes& group)
       : data_(tensor.example<T>(example) + group.member * kLaneFeatures),
         stride_(tensor.stride[0]),
         has_features_(group.member * kLaneFeatures < tensor.size[1]) {}
@@ -265,9 +278,11 @@ struct KeyAndValue {
 };
 
 // The query that a group owns, and the keys that it sees.
-template <class T, int N = kPairsInFlight<T>>
+template <class T>
 class QueryRow {
  public:
+  static constexpr int N = kPairsInFlight<T>;
+
   __device__ QueryRow(const Attention& a, const RowGroup& group)
       : group_(group),
         masks_(a, group.example),

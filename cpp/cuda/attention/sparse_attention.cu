@@ -4,6 +4,7 @@
 
 #include "cuda/attention/plan.h"
 #include "cuda/attention/sparse_attention.h"
+#include "cuda/attention/weights.h"
 #include "cuda/common/launch.cuh"
 
 namespace jax_prune::cuda {
@@ -19,10 +20,11 @@ struct Tuning {
 
   // The single pairs that take as long as a tile, where their rows are cheap to read.
   static constexpr int kTileCost = 112;
-  // The same for the weights, whose tiles are walked twice and written a pair at a time.
-  static constexpr int kWeightsTileCost = 384;
   // So many pairs repay the start of a row.
   static constexpr int kCheapRow = 32;
+
+  // A thread for each pair finds the weights' logits sooner than tiles, up to so many products.
+  static constexpr int64_t kFewProducts = 1 << 23;
 
   // Neighbouring blocks take enough heads to use whole cache lines.
   static constexpr int64_t kLineBytes = 128;
@@ -58,7 +60,7 @@ bool suits_tiles(const Attention& a) {
 // A tile reads no more rows than its pairs would, so it loses only where reading is cheap and its
 // products show.
 int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
-  if (!a.value) return Tuning::kWeightsTileCost;
+  if (!a.value) return 0;  // the weights take longer if two kernels share them
   const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
   const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
   const bool are_long = pattern.indices.size[0] >= Tuning::kCheapRow * pattern.indptr.size[0];
@@ -104,10 +106,34 @@ Pass plan_key_pass(const Attention& a, const AttentionGradients& g, int64_t room
   return plan_pass(a, g.columns, a.query.size[0], g.key_groups, key_heads, room_for_cuts);
 }
 
-int64_t all_mean_bytes(const Attention& a) {
-  const int64_t bytes = a.examples * mean_bytes(a.query.size[0]);
-  require(a.scratch.bytes >= bytes, "scratch is too small");
-  return bytes;
+// Takes so many bytes for each example from the front of `scratch`.
+char* take(Scratch& scratch, const Attention& a, int64_t example_bytes) {
+  const int64_t bytes = a.examples * example_bytes;
+  require(scratch.bytes >= bytes, "scratch is too small");
+  scratch = {scratch.data + bytes, scratch.bytes - bytes};
+  return scratch.data - bytes;
+}
+
+EntryValues take_entries(Scratch& scratch, const Attention& a) {
+  const int64_t bytes =
+      round_up(a.rows.indices.size[0] * std::max<int64_t>(a.query.itemsize, 4), 16);
+  return {take(scratch, a, bytes), bytes};
+}
+
+// The factors are 0 for masked pairs. The keys' mask still keeps NaN in padding out of the tiles.
+void sum_keys(Attention a, EntryValues factors, const Tensor& sums, const Pass& pass,
+              cudaStream_t stream) {
+  a.query_mask = a.mask = a.query_offset = {};
+  a.has_masks = static_cast<bool>(a.key_mask);
+  if (pass.has_tiles) sum_keys_by_tiles(a, factors, sums, pass, stream);
+  if (pass.has_rows) sum_keys_by_rows(a, factors, sums, pass, stream);
+}
+
+Attention transposed(Attention a, const Pattern& columns) {
+  std::swap(a.query, a.key);
+  std::swap(a.query_mask, a.key_mask);
+  a.rows = columns;
+  return a;
 }
 
 int64_t room_for_cuts(const Attention& a, int64_t bytes, bool is_gradient) {
@@ -131,13 +157,14 @@ void assign_scratch(std::initializer_list<Pass*> passes, char* scratch, cudaStre
 }  // namespace
 
 int64_t attention_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int dim,
-                                int64_t tiles, bool is_gradient) {
+                                int64_t tiles, int64_t entry_bytes, bool is_gradient) {
   // Any number of examples may turn out to share their keys.
   const int64_t longest = is_gradient ? ceil_div(std::max(queries, keys), kTileSide) * examples
                                       : ceil_div(keys, kTileSide);
   const int64_t cuts = useful_cuts(examples, queries, tiles, longest);
   const int64_t for_cuts = ceil_div(cuts * cut_bytes(tile_width(dim), is_gradient), examples);
-  return is_gradient * mean_bytes(queries) + kSpareBytes + round_up(for_cuts, 16);
+  const int64_t for_entries = (1 + is_gradient) * round_up(entry_bytes, 16);
+  return for_entries + is_gradient * mean_bytes(queries) + kSpareBytes + round_up(for_cuts, 16);
 }
 
 void sparse_attention(const Attention& a, const AttentionResults& results, cudaStream_t stream) {
@@ -151,21 +178,31 @@ void sparse_attention(const Attention& a, const AttentionResults& results, cudaS
 void sparse_attention_weights(const Attention& a, const Tensor& weights, cudaStream_t stream) {
   clear(weights, stream);
   if (a.examples == 0) return;
-  // No window is cut: its parts would have to wait for each other's totals.
-  Pass pass = plan_query_pass(a, std::min<int64_t>(room_for_cuts(a, a.scratch.bytes, false), 0));
-  assign_scratch({&pass}, a.scratch.data, stream);
-  if (pass.has_tiles) weigh_by_tiles(a, weights, pass, stream);
-  if (pass.has_rows) weigh_by_rows(a, weights, pass, stream);
+  Scratch scratch = a.scratch;
+  const EntryValues logits = take_entries(scratch, a);
+  const bool are_few = weights.elements * head_size(a) <= Tuning::kFewProducts;
+  Pass pass = are_few ? Pass{} : plan_query_pass(a, room_for_cuts(a, scratch.bytes, false));
+  assign_scratch({&pass}, scratch.data, stream);
+  if (pass.has_tiles) logits_by_tiles(a, logits, pass, stream);
+  if (pass.has_rows) logits_by_entries(a, logits, pass, stream);
+  softmax(a, logits, weights, stream);
 }
 
 void sparse_attention_weights_grad(const Attention& a, const Tensor& weights,
                                    const AttentionGradients& g, cudaStream_t stream) {
-  require(!a.rows.tile_ends, "the weights' gradient takes no tiles");
   clear_spare_copies(g.d_key, g.key_groups, stream);
   if (a.examples == 0) return;
-  const int64_t room = room_for_cuts(a, a.scratch.bytes - all_mean_bytes(a), true);
-  weight_gradients_by_rows(a, weights, g, plan_query_pass(a, room), plan_key_pass(a, g, room),
-                           stream);
+  Scratch scratch = a.scratch;
+  const EntryValues by_row = take_entries(scratch, a), by_column = take_entries(scratch, a);
+  const int64_t room = room_for_cuts(a, scratch.bytes, true);
+  Pass queries = plan_query_pass(a, room), keys = g.d_key ? plan_key_pass(a, g, room) : Pass{};
+  assign_scratch({&queries, &keys}, scratch.data, stream);
+
+  softmax_gradient(a, weights, g.d_out, by_row, stream);
+  if (g.d_query) sum_keys(a, by_row, g.d_query, queries, stream);
+  if (!g.d_key) return;
+  transpose_entries(a, g.columns, by_row, by_column, stream);
+  sum_keys(transposed(a, g.columns), by_column, g.d_key, keys, stream);
 }
 
 void sparse_attention_grad(const Attention& a, const AttentionResults& results,
@@ -173,9 +210,11 @@ void sparse_attention_grad(const Attention& a, const AttentionResults& results,
   clear_spare_copies(g.d_key, g.key_groups, stream);
   clear_spare_copies(g.d_value, g.key_groups, stream);
   if (a.examples == 0) return;
-  const int64_t means = all_mean_bytes(a), room = room_for_cuts(a, a.scratch.bytes - means, true);
+  Scratch scratch = a.scratch;
+  take(scratch, a, mean_bytes(a.query.size[0]));
+  const int64_t room = room_for_cuts(a, scratch.bytes, true);
   Pass queries = plan_query_pass(a, room), keys = plan_key_pass(a, g, room);
-  assign_scratch({&queries, &keys}, a.scratch.data + means, stream);
+  assign_scratch({&queries, &keys}, scratch.data, stream);
 
   if (queries.has_tiles) query_gradient_by_tiles(a, results, g, queries, stream);
   if (queries.has_rows) query_gradient_by_rows(a, results, g, queries, stream);

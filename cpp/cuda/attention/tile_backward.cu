@@ -5,17 +5,6 @@
 namespace jax_prune::cuda {
 namespace {
 
-template <int kWidth, int kCount>
-struct Gradients {
-  TileSums<kWidth> sums[kCount] = {};
-
-  __device__ void merge(const Gradients& other) {
-    static_assert(sizeof(Gradients) * kTileThreads <= part_bytes(kCount * kWidth));
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += other.sums[i];
-  }
-};
-
 enum QuerySum { kLse, kMean };
 
 __device__ bool is_huge(float lse) { return fabsf(lse) > kMaxFusedLogit && lse != kNoKeys; }

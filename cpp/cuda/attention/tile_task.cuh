@@ -67,6 +67,10 @@ class TileTask {
   __device__ bool exists() const { return __any_sync(kAllLanes, exists_); }
   __device__ bool is_first_part() const { return part_ == 0; }
 
+  __device__ Span window_tiles(int64_t example) const {
+    return pattern_.tiles_of(example, window_);
+  }
+
   // Calls `visit(example, tiles)` for this part's share of the members and of their tiles.
   template <class Visitor>
   __device__ void for_each_member(Visitor visit) const {
@@ -118,7 +122,7 @@ class TileTask {
 
  private:
   __device__ Span share(int64_t example, uint32_t from, uint32_t to) const {
-    Span tiles = pattern_.tiles_of(example, window_);
+    Span tiles = window_tiles(example);
     if (parts_ > 1) {
       const uint32_t each = tiles.size() / parts_, spare = tiles.size() % parts_;
       tiles = {tiles.begin + from * each + min(from, spare),

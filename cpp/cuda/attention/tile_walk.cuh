@@ -56,9 +56,20 @@ inline float logit_scale(const Attention& a) {
   return scale == 0 ? FLT_MIN : scale;
 }
 
+template <int kWidth, int kCount>
+struct Gradients {
+  TileSums<kWidth> sums[kCount] = {};
+
+  __device__ void merge(const Gradients& other) {
+    static_assert(sizeof(Gradients) * kTileThreads <= part_bytes(kCount * kWidth));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] += other.sums[i];
+  }
+};
+
 struct WalkShape {
   int own_tiles;    // that hold the window's own rows
-  int stages;       // one or two, that each hold two tiles of gathered rows
+  int stages;       // one or two, that each hold the tiles of gathered rows
   bool of_columns;  // a window of keys, whose tiles gather queries
   bool gathers_both = true;
 };
@@ -87,7 +98,8 @@ class TileWalk {
     Masks masks;
   };
 
-  static constexpr int kTileBytes = (kShape.own_tiles + 2 * kShape.stages) * Tile::kBytes;
+  static constexpr int kStageTiles = 1 + kShape.gathers_both;
+  static constexpr int kTileBytes = (kShape.own_tiles + kStageTiles * kShape.stages) * Tile::kBytes;
   static constexpr int kSharedBytes = kTileBytes + sizeof(Shared);
   static_assert(kShape.stages == 1 || kSharedBytes <= 99 * 1024, "some cards have no more");
   static_assert(sizeof(Shared) <= kSharedBytesBesideTiles);
@@ -200,7 +212,7 @@ class TileWalk {
   __device__ uint32_t address_of(uint32_t offset) const { return start_ + kTileBytes + offset; }
 
   __device__ Stage stage_of(uint32_t turn) const {
-    const uint32_t number = turn % kShape.stages, first = kShape.own_tiles + 2 * number;
+    const uint32_t number = turn % kShape.stages, first = kShape.own_tiles + kStageTiles * number;
     return {own_tile(first), own_tile(first + 1), shared().query_sums[kShape.of_columns * number]};
   }
 

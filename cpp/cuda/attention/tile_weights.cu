@@ -1,106 +1,137 @@
-// The probabilities on tensor cores. A block walks its window twice: for the rows' totals, and to
-// write each pair's weight at its place in the CSR arrays.
+// The steps of the probabilities and their gradient that take tensor cores.
 #include "cuda/attention/tile_walk.cuh"
-#include "cuda/common/totals.cuh"
+#include "cuda/attention/weights.h"
 
 namespace jax_prune::cuda {
 namespace {
 
-template <class T, int kWidth>
-using Walk = TileWalk<T, kWidth, WalkShape{1, kWidth * sizeof(T) <= 256 ? 2 : 1, false, false}>;
-
-// A bit for each of a tile's columns that one of the thread's rows has.
-__device__ uint64_t columns_of_row(Cells cells, int half) {
-  uint64_t columns = 0;
+// Where the cells of a thread's two rows lie in the CSR arrays: a pair's place is the count of the
+// bitmaps' bits before it.
+class TileEntries {
+ public:
+  __device__ TileEntries(const Pattern& pattern, int64_t example, const TileTask& task)
+      : bitmaps_(pattern.tile_bitmaps.example<uint32_t>(example) + own_bitmap_word()),
+        passed_(task.window_tiles(example).begin) {
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
-    uint32_t bits = cells >> (16 * part + 2 * half) & 0x3333;  // four pairs, each into its own byte
-    bits = (bits | bits << 8) & 0x00ff00ff;
-    bits = ((bits | bits << 4) & 0x03030303) << 2 * (lane() % 4);
-    columns |= uint64_t{reduce_row(bits, [](uint32_t a, uint32_t b) { return a | b; })}
-               << 32 * part;
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = task.rows.begin + row_of_half(half);
+      left_[half] = row < task.rows.end ? pattern.entries_of(example, {row, row + 1}) : Span{};
+    }
   }
-  return columns;
-}
+
+  // Calls `visit(i, entry)` for each of the thread's sums that is a pair. Tiles must rise.
+  template <class Visitor>
+  __device__ void for_each_pair(uint32_t tile, Visitor visit) {
+    const Cells pairs = cells_of(tile);
+    if (passed_ < tile) skip_to(tile);
+    ++passed_;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {  // 32 columns of one row
+      const int half = part % 2, first = part / 2 * 16 + 2 * half;
+      uint32_t own = pairs >> first & 0x3333;  // four pairs of cells, each into its own byte
+      own = (own | own << 8) & 0x00ff00ff;
+      own = ((own | own << 4) & 0x03030303) << 2 * (lane() % 4);
+      const uint32_t columns = reduce_row(own, [](uint32_t a, uint32_t b) { return a | b; });
+      const uint32_t begin = left_[half].begin;
+      left_[half].begin += __popc(columns);
+      if (left_[half].begin > left_[half].end) continue;  // only in a spoilt pattern
+#pragma unroll
+      for (int i = first; i < first + 16; i += 4) {
+        const uint32_t entry = begin + __popc(columns & ((1u << column_of(i % 16)) - 1));
+        if (pairs >> i & 1) visit(i, entry);
+        if (pairs >> i & 2) visit(i + 1, entry + (pairs >> i & 1));
+      }
+    }
+  }
+
+ private:
+  __device__ Cells cells_of(uint32_t tile) const { return bitmaps_[uint64_t{tile} * kBitmapWords]; }
+
+  __device__ void skip_to(uint32_t tile) {
+    uint32_t counts[2] = {};
+#pragma unroll 8
+    for (; passed_ < tile; ++passed_) {
+      const Cells pairs = cells_of(passed_);
+      for (int half = 0; half < 2; ++half) counts[half] += __popc(pairs & cells_of_half(half));
+    }
+    for (int half = 0; half < 2; ++half) left_[half].begin += sum_row(counts[half]);
+  }
+
+  const uint32_t* bitmaps_;
+  uint32_t passed_;
+  Span left_[2];  // of a row, from its next pair on
+};
+
+template <class T, int kWidth, int kOwnTiles>
+using Walk =
+    TileWalk<T, kWidth, WalkShape{kOwnTiles, kWidth * sizeof(T) <= 256 ? 2 : 1, false, false}>;
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kTileThreads, 2)
-    weigh_tiles(const __grid_constant__ Attention a, const __grid_constant__ Tensor weights,
-                const __grid_constant__ Pass pass, float scale) {
+__global__ void __launch_bounds__(kTileThreads, 4)
+    find_tile_logits(const __grid_constant__ Attention a, EntryValues logits,
+                     const __grid_constant__ Pass pass, float scale) {
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
   const Span tiles = task.tiles();
-  const auto walk_logits = [&](auto use) {
-    Walk<T, kWidth> walk(a, a.rows, {{&a.query}, {&a.key}}, weights, task.group, task.rows, tiles);
-    Cells present = 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (walk.is_present(task.rows.begin + row_of_half(half))) present |= cells_of_half(half);
-    }
-    walk.for_each_tile([&](const auto& stage, Cells cells, auto prefetch) {
-      const uint32_t tile = tiles.end - walk.tiles_left();
-      Logits logits{.scale = scale};
-      start_product(logits.products, walk.own_tile(0), stage.first);
+  Walk<T, kWidth, 1> walk(a, a.rows, {{&a.query}, {&a.key}}, a.query, task.group, task.rows, tiles);
+  TileEntries entries(a.rows, task.group, task);
+  float* own = logits.of<float>(task.group);
+  walk.for_each_tile([&](const auto& stage, Cells, auto prefetch) {
+    const uint32_t tile = tiles.end - walk.tiles_left();
+    TileSums<kTileSide> products;
+    start_product(products, walk.own_tile(0), stage.first);
+    prefetch();
+    wait_for(products);
+    entries.for_each_pair(tile, [&](int i, uint32_t entry) { own[entry] = products[i] * scale; });
+  });
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kTileThreads, kWidth <= 128 ? 3 : 2)
+    sum_key_tiles(const __grid_constant__ Attention a, EntryValues factors,
+                  const __grid_constant__ Tensor results, const __grid_constant__ Pass pass) {
+  const TileTask task(a.rows, pass, true);
+  if (!task.exists()) return;
+  Gradients<kWidth, 1> gradients;
+  task.for_each_member([&](int64_t example, Span tiles) {
+    const WalkArrays arrays{{}, {&a.key}, {&results}};
+    Walk<T, kWidth, 0> walk(a, a.rows, arrays, a.query, example, task.rows, tiles);
+    TileEntries entries(a.rows, example, task);
+    const float* own = factors.of<float>(example);
+    walk.for_each_tile([&](const auto& stage, Cells, auto prefetch) {
+      TileSums<kTileSide> loaded = {};
+      entries.for_each_pair(tiles.end - walk.tiles_left(),
+                            [&](int i, uint32_t entry) { loaded[i] = own[entry]; });
       prefetch();
-      wait_for(logits.products);
-      logits.round();
-      use(tile, cells & present, logits.products);
+      auto factor = as_factor<T>(loaded);
+      start_adding_product(gradients.sums[0], factor, stage.first);
+      wait_for(gradients.sums[0]);
     });
-  };
-
-  Total<float> totals[2] = {Total<float>::empty(), Total<float>::empty()};
-  walk_logits([&](uint32_t, Cells cells, TileSums<kTileSide>& logits) {
-#pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
-      if (!(cells >> i & 1)) logits[i] = -INFINITY;
-    }
-    add_tile(totals, logits);
   });
-
-  Span entries[2];  // of a row, from its next pair on
-  float factors[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint32_t row = min(task.rows.begin + row_of_half(half), task.rows.end - 1);
-    entries[half] = a.rows.entries_of(task.group, {row, row + 1});
-    totals[half].merge_lanes(4);
-    factors[half] = totals[half].inverse();
-  }
-  T* own = weights.example<T>(task.group);
-  const uint32_t* bitmaps = a.rows.tile_bitmaps.example<uint32_t>(task.group) + own_bitmap_word();
-  uint32_t passed = tiles.begin;
-  walk_logits([&](uint32_t tile, Cells cells, TileSums<kTileSide>& logits) {
-    // Pairs keep their places where the masks drop them, or their whole tile.
-    Cells pairs = cells;
-    for (; a.has_masks && passed <= tile; ++passed) {
-      pairs = bitmaps[uint64_t{passed} * kBitmapWords];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (passed < tile) entries[half].begin += sum_row(__popc(pairs & cells_of_half(half)));
-      }
-    }
-    const uint64_t columns[2] = {columns_of_row(pairs, 0), columns_of_row(pairs, 1)};
-#pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
-      const int half = half_of(i);
-      const uint32_t entry =
-          entries[half].begin + __popcll(columns[half] & ((1ull << column_of(i)) - 1));
-      const float weight = power_of_two(logits[i] - totals[half].reference) * factors[half];
-      if (cells >> i & 1 && entry < entries[half].end) own[entry] = static_cast<T>(weight);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) entries[half].begin += __popcll(columns[half]);
-  });
+  if (!task.merge_parts(gradients)) return;
+  const float scale = a.scale;
+  Walk<T, kWidth, 0>::store(0, gradients.sums[0], {scale, scale});
 }
 
 }  // namespace
 
-void weigh_by_tiles(const Attention& a, const Tensor& weights, const Pass& pass,
-                    cudaStream_t stream) {
+void logits_by_tiles(const Attention& a, EntryValues logits, const Pass& pass,
+                     cudaStream_t stream) {
+  Attention unmasked = a;
+  unmasked.has_masks = false;
   visit_tile_shape(a, [&]<class T, class Width>(T, Width) {
     const Grid grid{TileTask::blocks(a.rows, pass), kTileThreads,
-                    Walk<T, Width::value>::kSharedBytes};
-    launch(weigh_tiles<T, Width::value>, grid, stream, a, weights, pass, logit_scale(a));
+                    Walk<T, Width::value, 1>::kSharedBytes};
+    launch(find_tile_logits<T, Width::value>, grid, stream, unmasked, logits, pass, logit_scale(a));
+  });
+}
+
+void sum_keys_by_tiles(const Attention& a, EntryValues factors, const Tensor& sums,
+                       const Pass& pass, cudaStream_t stream) {
+  visit_tile_shape(a, [&]<class T, class Width>(T, Width) {
+    const Grid grid{TileTask::blocks(a.rows, pass), kTileThreads,
+                    Walk<T, Width::value, 0>::kSharedBytes};
+    launch(sum_key_tiles<T, Width::value>, grid, stream, a, factors, sums, pass);
   });
 }
 

@@ -1,7 +1,8 @@
 // Sums of softmax weights. Logits are in base 2.
 #pragma once
 
-#include "cuda/common/tile_math.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/mma.cuh"
 
 namespace jax_prune::cuda {
 
@@ -36,9 +37,6 @@ struct alignas(2 * sizeof(S)) Total {
     sum += other.sum * power_of_two(other.reference - reference);
   }
 
-  // What makes the weights add up to 1, if there are any.
-  __device__ S inverse() const { return sum == 0 ? 1 : 1 / sum; }
-
   // That of one of the four lanes that share a row.
   __device__ Total of_lane(int number) const {
     return {__shfl_sync(kAllLanes, reference, number, 4), __shfl_sync(kAllLanes, sum, number, 4)};
@@ -57,22 +55,5 @@ struct alignas(2 * sizeof(S)) Total {
     return shrink;
   }
 };
-
-// Adds a tile to the totals of a thread's two rows, and makes its logits weights relative to them.
-// Returns the factors by which earlier weights shrink.
-__device__ inline Vector<float, 2> add_tile(Total<float> (&totals)[2],
-                                            TileSums<kTileRows>& logits) {
-  float greatest[2] = {kLowest<float>, kLowest<float>};
-#pragma unroll
-  for (int i = 0; i < kTileRows / 2; ++i)
-    greatest[half_of(i)] = fmaxf(greatest[half_of(i)], logits[i]);
-  const Vector<float, 2> shrinks{totals[0].raise(greatest[0]), totals[1].raise(greatest[1])};
-#pragma unroll
-  for (int i = 0; i < kTileRows / 2; ++i) {
-    logits[i] = power_of_two(logits[i] - totals[half_of(i)].reference);
-    totals[half_of(i)].sum += logits[i];
-  }
-  return shrinks;
-}
 
 }  // namespace jax_prune::cuda

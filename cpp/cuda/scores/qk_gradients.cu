@@ -172,14 +172,23 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
 
   Total<float> totals[2] = {Total<float>::empty(), Total<float>::empty()};
   float means[2] = {}, lses[2];
-  const auto add_to_means = [&](const auto& loaded, Logits weights, Tile) {
-    const auto shrinks = add_tile(totals, weights);
+  walk_logits<false, Tile, T>(p, masks, example, first, scale, cotangents,
+                              [&](const auto& loaded, const Logits& logits, Tile) {
+                                float greatest[2] = {kLowest<float>, kLowest<float>};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) means[half] *= shrinks[half];
+                                for (int i = 0; i < kCells; ++i)
+                                  greatest[half_of(i)] = fmaxf(greatest[half_of(i)], logits[i]);
 #pragma unroll
-    for (int i = 0; i < kCells; ++i) means[half_of(i)] += weights[i] * of_cell(loaded, i);
-  };
-  walk_logits<false, Tile, T>(p, masks, example, first, scale, cotangents, add_to_means);
+                                for (int half = 0; half < 2; ++half)
+                                  means[half] *= totals[half].raise(greatest[half]);
+#pragma unroll
+                                for (int i = 0; i < kCells; ++i) {
+                                  const float weight =
+                                      power_of_two(logits[i] - totals[half_of(i)].reference);
+                                  totals[half_of(i)].sum += weight;
+                                  means[half_of(i)] += weight * of_cell(loaded, i);
+                                }
+                              });
   const QuerySums sums(a, example);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
