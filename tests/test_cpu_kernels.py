@@ -173,6 +173,19 @@ def test_vectors_merge(rng, dtype):
     test_merging.check(x, metric, 90, mask=rng.random(150) < 0.9, implementation="native")
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 12, 17, 33, 64])
+def test_scattered_narrow_rows_are_copied_filled_or_marked(rng, width):
+    tokens = rng.integers(1, 100, (2, 30, width), np.int8)
+    indices = np.stack([rng.permutation(60)[:30], np.full(30, -1)])
+    restore = lambda how: jp.restore_tokens(
+        tokens, jnp.asarray(indices), 60, fill_value=-7, implementation=how
+    )
+    expected = np.full((60, width), -7, np.int8)
+    expected[indices[0]] = tokens[0]
+    assert_same_bits(restore("native")[0], expected)
+    assert_same_bits(restore("native"), restore("xla"))
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several")
 @pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])
 @pytest.mark.parametrize(

@@ -25,6 +25,9 @@ class ExampleCopy {
         marker_(reinterpret_cast<const char*>(copy.marker)) {}
 
   void run(const int32_t* sources, int64_t begin, int64_t end) const {
+    if (row_bytes_ <= kNarrowBytes && has_short_runs(sources, begin, end)) {
+      return copy_narrow<kNarrowBytes / 2>(sources, begin, end);
+    }
     // Neighbours move together only where they lie end to end.
     const bool joins = from_stride_ == row_bytes_ && to_stride_ == row_bytes_;
     for (int64_t row = begin, next; row < end; row = next) {
@@ -44,6 +47,40 @@ class ExampleCopy {
 
  private:
   static constexpr char kZeros[16] = {};
+  static constexpr int kNarrowBytes = 64, kShortRun = 8;
+
+  // As the first rows suggest.
+  static bool has_short_runs(const int32_t* sources, int64_t begin, int64_t end) {
+    end = std::min(end, begin + 64 * kShortRun);
+    int breaks = 0;
+    for (int64_t row = begin + 1; row < end; ++row) {
+      breaks += static_cast<uint32_t>(sources[row]) - sources[row - 1] > 1;
+    }
+    return breaks * kShortRun > end - begin;
+  }
+
+  // Takes no branch, as a wrong guess costs more than such a row. A row's two pieces may overlap.
+  template <int kPiece>
+  void copy_narrow(const int32_t* sources, int64_t begin, int64_t end) const {
+    if constexpr (kPiece > 1) {
+      if (row_bytes_ <= kPiece) return copy_narrow<kPiece / 2>(sources, begin, end);
+    }
+    char spare[2][kNarrowBytes];
+    repeat(fill_, spare[0], row_bytes_);
+    repeat(marker_, spare[1], row_bytes_);
+    const ExampleCopy own = *this;  // which no store can change
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t source = sources[row], last = own.row_bytes_ - kPiece;
+      const uintptr_t exists =
+          -uintptr_t{static_cast<uint64_t>(source) < static_cast<uint64_t>(own.length_)};
+      const auto in_x = reinterpret_cast<uintptr_t>(own.from_) + source * own.from_stride_;
+      const auto in_spare = reinterpret_cast<uintptr_t>(spare[source < 0]);
+      const auto* from = reinterpret_cast<const char*>((in_x & exists) | (in_spare & ~exists));
+      char* to = own.to_ + row * own.to_stride_;
+      std::memcpy(to, from, kPiece);
+      std::memcpy(to + last, from + last, kPiece);
+    }
+  }
 
   static char* start_of(const Tensor& tensor, int64_t example) {
     return static_cast<char*>(tensor.data) + tensor.batch(example) * tensor.itemsize;
