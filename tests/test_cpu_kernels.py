@@ -164,7 +164,10 @@ def test_vectors_sum_rows_of_every_width(rng, dtype):
         mask = rng.random((2, 20, keys)) < 0.7
         weights = np.where(mask, rng.random(mask.shape), np.nan).astype(dtype)
         found = jp.token_scores(weights, mask=mask, implementation="native")
-        assert_close(found, np.nansum(wide(weights), (0, 1)))
+        expected = np.nansum(wide(weights), (0, 1))
+        assert_close(found, expected)
+        zeroed = np.where(mask, weights, np.zeros((), dtype))  # without a mask, rows are joined
+        assert_close(jp.token_scores(zeroed, implementation="native"), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

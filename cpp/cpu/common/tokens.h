@@ -23,6 +23,9 @@ inline Tokens tokens_of(const Tensor& tensor, int64_t example) {
           tensor.stride[0] * tensor.itemsize, dim, dim * tensor.itemsize, tensor.dtype};
 }
 
+template <class S>
+constexpr DType kSumType = sizeof(S) == 8 ? DType::kF64 : DType::kF32;
+
 template <class Visitor>
 void visit_sum_type(DType dtype, Visitor visit) {
   using enum DType;

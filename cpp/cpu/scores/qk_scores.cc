@@ -34,7 +34,7 @@ class Head {
     by_key_.assign(keys_.size(), 0);
     for_each_chunk(nullptr, [&] {
       for_each_band([&](int64_t band, std::span<const uint32_t> keys, Panel<S>&) {
-        Adder<S> adder(p_.scores.dtype, keys.size(), &by_key_[band * kBandKeys]);
+        Adder<S> adder(kSumType<S>, keys.size(), &by_key_[band * kBandKeys]);
         for (int i = 0; i < chunk_.count(); ++i) adder.add(line(band, i), share(band, i));
         adder.finish();
       });
@@ -178,7 +178,7 @@ class Head {
   }
 
   void store_queries(const Matrix<S>& by_band, const Tokens& to) const {
-    Adder<S> adder(sizeof(S) == 8 ? DType::kF64 : DType::kF32, chunk_.count() * width_, by_band[0]);
+    Adder<S> adder(kSumType<S>, chunk_.count() * width_, by_band[0]);
     for (int64_t band = 1; band < bands(); ++band) adder.add(by_band[band * most_queries_], 1);
     adder.finish();
     for (int i = 0; i < chunk_.count(); ++i) matrices_.store(by_band[i], a_.scale, to, chosen_[i]);

@@ -1,4 +1,5 @@
 // The shape alone cuts an example's rows into parts, so the sums do not depend on the threads.
+#include <cmath>
 #include <vector>
 
 #include "cpu/common/line_kernels.h"
@@ -12,6 +13,24 @@ constexpr int64_t kTaskWeights = 1 << 19, kRowWeights = 64;
 // This keeps the sums of parts small beside the weights.
 constexpr int64_t kLeastPartRows = 64;
 
+// Adds short rows several at a time, as one long row. Returns how many it took.
+template <class S>
+int64_t add_joined(const Tensor& weights, const char* from, int64_t rows, S* sums) {
+  constexpr int64_t kMostJoined = 1024, kLeastRows = 4;
+  const int64_t keys = weights.size[2],
+                joined = std::min<int64_t>(std::sqrt(rows), kMostJoined / keys);
+  if (joined < kLeastRows) return 0;
+  alignas(64) S long_sums[kMostJoined];
+  std::fill_n(long_sums, joined * keys, 0);
+  Adder<S> long_rows(weights.dtype, joined * keys, long_sums), pieces(kSumType<S>, keys, sums);
+  for (int64_t row = 0; row + joined <= rows; row += joined)
+    long_rows.add(from + row * keys * weights.itemsize, 1);
+  long_rows.finish();
+  for (int64_t piece = 0; piece < joined; ++piece) pieces.add(long_sums + piece * keys, 1);
+  pieces.finish();
+  return rows - rows % joined;
+}
+
 // Rows are numbered through the heads.
 template <class S>
 void add_rows(const TokenScores& p, int64_t example, int64_t begin, int64_t end, S* sums) {
@@ -21,6 +40,8 @@ void add_rows(const TokenScores& p, int64_t example, int64_t begin, int64_t end,
   const bool* masks = p.mask ? p.mask.example<bool>(example) : nullptr;
   const bool* votes = p.query_mask ? p.query_mask.example<bool>(example) : nullptr;
   const bool varies_by_key = p.mask.stride[2] != 0;
+  if (!masks && !votes)
+    begin += add_joined(p.weights, weights + begin * keys * itemsize, end - begin, sums);
   Adder<S> adder(p.weights.dtype, keys, sums);
   for (int64_t row = begin, head = begin / queries, query = begin % queries; row < end; ++row) {
     const bool* mask = masks + head * p.mask.stride[0] + query * p.mask.stride[1];
@@ -52,7 +73,7 @@ void sum_columns(const TokenScores& p, const Workers& workers) {
         }
       });
   for (int64_t example = 0; parts > 1 && example < p.examples; ++example) {
-    Adder<S> adder(p.scores.dtype, keys, sums_of(example, 0));
+    Adder<S> adder(kSumType<S>, keys, sums_of(example, 0));
     for (int64_t part = 1; part < parts; ++part) adder.add(sums_of(example, part), 1);
     adder.finish();
   }
