@@ -7,7 +7,7 @@ from jax.numpy import bfloat16, float16, float32, int32
 
 from benchmarks import patterns
 from benchmarks.attention import AttentionWeights, BuildPattern, SparseAttention
-from benchmarks.case import Workload
+from benchmarks.case import WithBackward, Workload
 from benchmarks.interfaces import Mapped, ThroughPaddle
 from benchmarks.layers import PruningLayer, RankLayer, SparseLayer
 from benchmarks.merging import MergeTokens
@@ -30,6 +30,13 @@ _SENTENCES = (64, 512, 768), 18_419
 _PROMPTS = (32, 2048, 4096), 30_519
 _QUERIES = (100_000, 16, 128), 800_000
 _IDS = (100_000, 128), 6_400_000
+
+_WEIGHTS = [
+    AttentionWeights(band(50, 50), (6, 1500, 8, 64)),
+    AttentionWeights(GRAPH, (1, 30_000, 4, 32), float32),
+    AttentionWeights(GRAPH, (1, 700, 8, 16), float16),
+    AttentionWeights(uniform(0.2), (1, 300, 2, 40), float32),
+]
 
 _TINY_CALLS = [
     *(kind((4, 30), 3) for kind in (KthValue, TopK, TopKMask, Median)),
@@ -91,6 +98,7 @@ _GPU: dict[str, Sequence[Workload]] = {
         ScoresFromQK((256, 197, 12, 64), attends=True, target_ratio=4.5),
         ScoresFromQK((32, 512, 12, 64), attends=True, target_ratio=6),
         ScoresFromQK((2, 4096, 16, 128), attends=True, target_ratio=4.8),
+        WithBackward(ScoresFromQK((32, 512, 12, 64)), 2),
         CacheScores(1, 131072),
         CacheScores(64, 131072),
     ],
@@ -123,6 +131,8 @@ _GPU: dict[str, Sequence[Workload]] = {
         SparseAttention(GRAPH, _CITATIONS, target_us=950),
         SparseAttention(WINDOW, _DOCUMENTS, per_head=True),
         SparseAttention(uniform(0.01), _DOCUMENTS, per_head=True),
+        SparseAttention(WINDOW, _DOCUMENTS, padded=True),
+        SparseAttention(WINDOW, (4, 4096, 12, 60)),
         # Building should take no longer than the fastest peer's attention.
         BuildPattern(WINDOW, 4096, target_us=248),
         BuildPattern(WINDOW, 4096, backward=True),
@@ -133,6 +143,10 @@ _GPU: dict[str, Sequence[Workload]] = {
         BuildPattern(uniform(0.1), 4096, target_us=755),
         BuildPattern(uniform(0.1), 512, target_us=542),
         BuildPattern(GRAPH, 169_343, target_us=1749),
+    ],
+    "sparse_attention_weights": [
+        *_WEIGHTS,
+        *(WithBackward(forward, 2) for forward in _WEIGHTS),
     ],
     "other_patterns": [
         SparseAttention(band(1023, 0), (2, 8191, 8, 256)),
@@ -336,6 +350,7 @@ _SMOKE: dict[str, Sequence[Workload]] = {
 WORKLOADS: dict[Scale, dict[str, Sequence[Workload]]] = {"gpu": _GPU, "cpu": _CPU, "smoke": _SMOKE}
 EXTRAS = [
     "distributions",
+    "sparse_attention_weights",
     "other_patterns",
     "long_windows",
     "other_packing",
