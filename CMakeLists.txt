@@ -34,10 +34,10 @@ function(add_native_module name)
 endfunction()
 
 add_native_module(_jax_prune_cpu cpp/ffi/cpu_module.cc cpp/cpu/select/select.cc
-                  cpp/cpu/attention/sparse_attention.cc cpp/cpu/rows/rows.cc
+                  cpp/cpu/attention/sparse_attention.cc cpp/cpu/attention/weights_gradient.cc
                   cpp/cpu/rank/rank_attention.cc cpp/cpu/rank/rank_offsets.cc
                   cpp/cpu/scores/token_scores.cc cpp/cpu/scores/qk_scores.cc
-                  cpp/cpu/merge/merge_tokens.cc)
+                  cpp/cpu/merge/merge_tokens.cc cpp/cpu/rows/rows.cc)
 
 # Vector code is compiled once for each instruction set, and the module chooses when it loads.
 function(add_instruction_set name)

@@ -97,6 +97,7 @@ def test_the_export_checks_allow_every_cuda_kernel():
     ("name", "backward"),
     [
         ("sparse_attention-query", "sparse_attention_grad"),
+        ("sparse_attention_weights", "sparse_attention_weights_grad"),
         ("rank_attention-kernel", "rank_attention_grad"),
         ("rank_attention-x", "rank_attention_grad"),
         ("paddle.fused_token_prune", "place_rows"),

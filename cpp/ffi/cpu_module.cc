@@ -106,6 +106,12 @@ void sparse_attention_weights(const Call& call, ffi::ThreadPool pool) {
   cpu::sparse_attention_weights(a, read_attention_weights(call, a), workers_of(pool));
 }
 
+void sparse_attention_weights_grad(const Call& call, ffi::ThreadPool pool) {
+  const Attention a = read_attention(call);
+  cpu::sparse_attention_weights_grad(a, read_attention_weights(call, a),
+                                     read_attention_gradients(call, a), workers_of(pool));
+}
+
 void sparse_attention_grad(const Call& call, ffi::ThreadPool pool) {
   const Attention a = read_attention(call);
   cpu::sparse_attention_grad(a, read_attention_results(call, a), read_attention_gradients(call, a),
@@ -137,6 +143,7 @@ nb::dict handlers() {
   all["rank_attention_grad"] = capsule<rank_attention_grad>();
   all["sparse_attention"] = capsule<sparse_attention>();
   all["sparse_attention_weights"] = capsule<sparse_attention_weights>();
+  all["sparse_attention_weights_grad"] = capsule<sparse_attention_weights_grad>();
   all["sparse_attention_grad"] = capsule<sparse_attention_grad>();
   return all;
 }

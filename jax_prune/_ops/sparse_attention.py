@@ -207,7 +207,6 @@ sparse_attention_weights_op = define(
         ignores=_unused_for_weights,
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
-        covers=lambda platform, **_: platform == "cuda",
     ),
     saved=("weights",),
 )

@@ -95,8 +95,10 @@ def attend(how, query, key, value, d_out, pattern, offsets):
     out, pull = jax.vjp(
         lambda *qkv: jp.sparse_attention(*qkv, pattern, **options), query, key, value
     )
-    weights = jp.sparse_attention_weights(query, key, pattern, **options)
-    return {"out": out, "weights": weights, "gradients": pull(d_out)}
+    weights, pull_weights = jax.vjp(
+        lambda *qk: jp.sparse_attention_weights(*qk, pattern, **options), query, key
+    )
+    return {"out": out, "weights": weights, "gradients": (*pull(d_out), *pull_weights(weights))}
 
 
 def attention(draw_pattern, length, capacity, dim, dtype=np.float32, **options):
@@ -107,6 +109,9 @@ def attention(draw_pattern, length, capacity, dim, dtype=np.float32, **options):
         offsets, is_causal = draw_offsets(rng, BATCH, length, length, faults // 2)
         out, weights, gradients = references.attention(
             query, key, value, mask & is_causal, d_out=d_out
+        )
+        gradients += (
+            *references.attention_weights_gradients(query, key, mask & is_causal, weights),
         )
         out[:, is_invalid] = np.nan
         weights = np.pad(weights[..., mask], [(0, 0), (0, 0), (0, capacity - mask.sum())])

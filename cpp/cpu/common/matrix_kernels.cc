@@ -54,7 +54,7 @@ template <>
 MatrixKernels<float> matrix_kernels_for<float, InstructionSet::INSTRUCTION_SET>() {
   MatrixKernels<float> kernels = kKernels<float>;
 #ifdef __AVX512F__
-  // Intel's processors have the instruction too, but not at the rate of their multiply-adds.
+  // Its gain over multiply-adds was measured on AMD's processors alone.
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
     kernels.add_pairs = add<BFloat16Pairs, float>;
   }
