@@ -6,7 +6,7 @@
 namespace jax_prune {
 
 // The even rows of `metric` are sources, and the odd ones targets. A norm of 0 marks padding.
-struct Matching {
+struct MatchTask {
   int64_t examples;
   bool full_precision;
   Tensor metric, norms;
@@ -20,7 +20,7 @@ struct Merges {
   Tensor kept, moved, moved_to;
 };
 
-struct Matches {
+struct ChosenMatches {
   Tensor chosen;       // sources, the best first
   Tensor targets;      // of all sources
   Tensor mask, order;  // optional: the valid tokens, and their positions

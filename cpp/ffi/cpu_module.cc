@@ -55,7 +55,7 @@ void rebuild_padding(const Call& call, ffi::ThreadPool pool) {
 }
 
 void match_tokens(const Call& call, ffi::ThreadPool pool) {
-  cpu::match_tokens(read_matching(call), workers_of(pool));
+  cpu::match_tokens(read_match_task(call), workers_of(pool));
 }
 
 void assign_tokens(const Call& call, ffi::ThreadPool) {

@@ -44,7 +44,7 @@ void prune_tokens(const Call& call, cudaStream_t stream) {
 }
 
 void match_tokens(const Call& call, cudaStream_t stream) {
-  cuda::match_tokens(read_matching(call), stream);
+  cuda::match_tokens(read_match_task(call), stream);
 }
 
 void assign_tokens(const Call& call, cudaStream_t stream) {

@@ -6,8 +6,8 @@
 
 namespace jax_prune {
 
-inline Matching read_matching(const Call& call) {
-  Matching p{call.examples(), wants_full_precision(call)};
+inline MatchTask read_match_task(const Call& call) {
+  MatchTask p{call.examples(), wants_full_precision(call)};
   p.metric = call.tensor("metric", Element::any(), {Size(), Size()});
   const int64_t length = p.metric.size[0];
   p.norms = call.tensor("norms", Element::sum_of(p.metric), {length});
@@ -28,9 +28,9 @@ inline Tensor read_assignment(const Call& call) {
   return call.tensor("assignment", Element::int32(), {Size()});
 }
 
-inline Matches read_matches(const Call& call, const Merges& merges) {
+inline ChosenMatches read_matches(const Call& call, const Merges& merges) {
   const int64_t length = merges.kept.size[0] + merges.moved.size[0];
-  Matches p{call.tensor("chosen", Element::int32(), {merges.moved.size[0]})};
+  ChosenMatches p{call.tensor("chosen", Element::int32(), {merges.moved.size[0]})};
   p.targets = call.tensor("targets", Element::int32(), {Size()});
   p.mask = call.optional("mask", Element::boolean(), {length});
   p.order = call.optional("order", Element::int32(), {length});

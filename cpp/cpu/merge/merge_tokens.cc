@@ -17,7 +17,7 @@ constexpr int64_t kTaskProducts = 1 << 23, kTaskBytes = 1 << 19, kSearchBytes = 
 template <class S>
 class Matcher {
  public:
-  explicit Matcher(const Matching& p) : p_(p) {}
+  explicit Matcher(const MatchTask& p) : p_(p) {}
 
   void match(int64_t example, int64_t first_source) {
     const int count = std::min<int64_t>(p_.targets.size[0] - first_source, kPanelTokens);
@@ -49,7 +49,7 @@ class Matcher {
 
  private:
   const LineKernels<S>& kernels_ = line_kernels<S>();
-  const Matching& p_;
+  const MatchTask& p_;
   Panel<S> sources_{p_.metric}, targets_{p_.metric};
   Matrix<S> products_{kPanelTokens, kPanelTokens};
 };
@@ -97,7 +97,7 @@ void take_means(const Merges& merges, const Means& p, int64_t example, uint32_t 
 }
 
 // Until the places are known, `assignment` says which tokens stay.
-void assign(const Matches& matches, const Merges& merges, const Tensor& assignment,
+void assign(const ChosenMatches& matches, const Merges& merges, const Tensor& assignment,
             int64_t example) {
   const auto own = [&](const Tensor& tensor) { return tensor.example<uint32_t>(example); };
   uint32_t *places = own(assignment), *kept = own(merges.kept);
@@ -137,7 +137,7 @@ void check_rows(const Tensor& rows) {
 
 }  // namespace
 
-void match_tokens(const Matching& p, const Workers& workers) {
+void match_tokens(const MatchTask& p, const Workers& workers) {
   check_rows(p.metric);
   const int64_t sources = p.targets.size[0], panels = ceil_div(sources, kPanelTokens);
   // A comparison counts as a few more features.
@@ -152,7 +152,7 @@ void match_tokens(const Matching& p, const Workers& workers) {
   });
 }
 
-void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment) {
+void assign_tokens(const ChosenMatches& matches, const Merges& merges, const Tensor& assignment) {
   for (int64_t example = 0; example < merges.examples; ++example)
     assign(matches, merges, assignment, example);
 }

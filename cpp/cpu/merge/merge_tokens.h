@@ -5,10 +5,10 @@
 
 namespace jax_prune::cpu {
 
-void match_tokens(const Matching& matching, const Workers& workers);
+void match_tokens(const MatchTask& task, const Workers& workers);
 
 // Writes `merges`, and each token's place.
-void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment);
+void assign_tokens(const ChosenMatches& matches, const Merges& merges, const Tensor& assignment);
 
 void mean_tokens(const Merges& merges, const Means& means, const Workers& workers);
 

@@ -9,7 +9,7 @@ constexpr int kAssignThreads = 512;
 
 // A block takes an example. Until the places are known, `assignment` says which tokens stay.
 __global__ void __launch_bounds__(kAssignThreads)
-    assign(const __grid_constant__ Matches matches, const __grid_constant__ Merges merges,
+    assign(const __grid_constant__ ChosenMatches matches, const __grid_constant__ Merges merges,
            const __grid_constant__ Tensor assignment) {
   const auto own = [](const Tensor& tensor) { return tensor.example<uint32_t>(blockIdx.x); };
   uint32_t *places = own(assignment), *kept = own(merges.kept);
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kAssignThreads)
 
 }  // namespace
 
-void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment,
+void assign_tokens(const ChosenMatches& matches, const Merges& merges, const Tensor& assignment,
                    cudaStream_t stream) {
   launch(assign, {merges.examples, kAssignThreads}, stream, matches, merges, assignment);
 }

@@ -8,14 +8,14 @@ namespace {
 constexpr int kSize = kTileRows;
 
 template <class S>
-struct alignas(2 * sizeof(S)) Match {
+struct alignas(2 * sizeof(S)) BestTarget {
   S score = -INFINITY;
   uint32_t target = 0;
 
   // As in argmax, NaN beats any number.
   __device__ bool is_beaten_by(S other) const { return !(other <= score) && score == score; }
 
-  __device__ void merge(Match other) {
+  __device__ void merge(BestTarget other) {
     if (is_beaten_by(other.score) || (!other.is_beaten_by(score) && other.target < target)) {
       *this = other;
     }
@@ -28,11 +28,11 @@ __device__ double inverse(double x) { return 1 / x; }
 // The blocks of a cluster share a tile, and each takes a part of the targets.
 template <class Kind, class T = typename Kind::Element>
 __global__ void __launch_bounds__(kTileThreads)
-    match(const __grid_constant__ Matching p, Divisor splits, Divisor tiles) {
+    match(const __grid_constant__ MatchTask p, Divisor splits, Divisor tiles) {
   using S = Sum<T>;
   constexpr int kRing = kPlainStages + 1;
   __shared__ Vector<S, kSize> target_norms[kRing];
-  __shared__ Match<S> by_row[kSize];
+  __shared__ BestTarget<S> by_row[kSize];
 
   const uint32_t split = blockIdx.x % splits, example = blockIdx.x / splits / tiles;
   const uint32_t first_source = blockIdx.x / splits % tiles * kSize;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kTileThreads)
   };
 
   BlockProduct<Kind, Adjacent::kTerms, Adjacent::kTerms> product;
-  Match<S> best[2];
+  BestTarget<S> best[2];
   product.add(own_tiles * max(ceil_div(dim, kStepTerms<T>), 1u), load, [&] {
     const uint32_t tile = added.tile;
     added.advance(dim);
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kTileThreads)
 
   int half = 0;
   product.write([&](int row) {
-    Match<S>& own = best[half++];
+    BestTarget<S>& own = best[half++];
     for (int distance = 1; distance < 4; distance *= 2) {
       own.merge({__shfl_xor_sync(kAllLanes, own.score, distance),
                  __shfl_xor_sync(kAllLanes, own.target, distance)});
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kTileThreads)
   splits.value() > 1 ? sync_cluster() : __syncthreads();
   const uint32_t source = first_source + threadIdx.x;
   if (split == 0 && threadIdx.x < kSize && 2 * source < length) {
-    Match<S> found = by_row[threadIdx.x];
+    BestTarget<S> found = by_row[threadIdx.x];
     for (uint32_t other = 1; other < splits.value(); ++other) {
       found.merge(*in_block(&by_row[threadIdx.x], other));
     }
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kTileThreads)
 
 }  // namespace
 
-void match_tokens(const Matching& p, cudaStream_t stream) {
+void match_tokens(const MatchTask& p, cudaStream_t stream) {
   require(p.metric.size[1] * p.metric.itemsize <= INT32_MAX, "the metric's rows are too long");
   const int64_t tiles = ceil_div(p.targets.size[0], kSize), blocks = p.examples * tiles;
   if (blocks == 0) return;

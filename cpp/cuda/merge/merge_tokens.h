@@ -6,10 +6,10 @@
 
 namespace jax_prune::cuda {
 
-void match_tokens(const Matching& matching, cudaStream_t stream);
+void match_tokens(const MatchTask& task, cudaStream_t stream);
 
 // Writes `merges`, and each token's place.
-void assign_tokens(const Matches& matches, const Merges& merges, const Tensor& assignment,
+void assign_tokens(const ChosenMatches& matches, const Merges& merges, const Tensor& assignment,
                    cudaStream_t stream);
 
 void mean_tokens(const Merges& merges, const Means& means, cudaStream_t stream);

@@ -8,10 +8,10 @@ namespace jax_prune::cuda {
 
 // A BatchMap in multiples of `unit`, for numbers and results below 2^31. It takes a tenth of the
 // code.
-class SmallMap {
+class BatchMap32 {
  public:
-  SmallMap() = default;
-  explicit SmallMap(const BatchMap& map, int64_t unit = 1) : last_(map.last) {
+  BatchMap32() = default;
+  explicit BatchMap32(const BatchMap& map, int64_t unit = 1) : last_(map.last) {
     for (int a = 0; a <= last_; ++a) {
       axes_[a] = {Divisor(map.axes[a].size),
                   static_cast<uint32_t>(map.axes[a].stride / std::max<int64_t>(unit, 1))};
@@ -41,7 +41,7 @@ class SmallMap {
 struct StackedRows {
   char* data = nullptr;
   uint32_t width = 0;
-  SmallMap first;  // an example's first row
+  BatchMap32 first;  // an example's first row
 
   StackedRows() = default;
   explicit StackedRows(const Tensor& tensor)
@@ -52,7 +52,7 @@ struct StackedRows {
 struct Kernels {
   void* data = nullptr;
   int64_t pair_size = 0, size = 0;
-  SmallMap number;
+  BatchMap32 number;
 
   Kernels() = default;
   explicit Kernels(const Tensor& tensor)
@@ -69,7 +69,7 @@ struct Kernels {
 
 struct Lists {
   int64_t count;
-  SmallMap first_example, member_offset;
+  BatchMap32 first_example, member_offset;
 };
 
 // Places in a list. Rank 0 stands for the items that have none, or a bad pair.

@@ -108,7 +108,7 @@ RankTask describe(const RankAttention& p, const Tensor& out, const Groups& lists
           .x = StackedRows(p.x),
           .out = StackedRows(out),
           .kernels = Kernels(p.kernel),
-          .lists = {lists.count, SmallMap(lists.first), SmallMap(lists.member_offset)},
+          .lists = {lists.count, BatchMap32(lists.first), BatchMap32(lists.member_offset)},
           .length = static_cast<uint32_t>(lists.members * items)};
 }
 
