@@ -17,14 +17,14 @@ struct Member {
 // Called by a whole warp, whose lanes stand for `count` consecutive units each. Gives the lane that
 // has `unit`, or kWarpSize, and makes `unit` count from that lane's first.
 __device__ inline uint32_t lane_of_unit(uint32_t count, uint32_t& unit) {
-  const uint32_t through = scan_lanes(count), before = through - count;
+  const Sums sums = scan_warp(count);
   uint32_t found = 0;
 #pragma unroll
   for (uint32_t step = kWarpSize / 2; step; step /= 2) {
-    if (__shfl_sync(kAllLanes, before, found + step) <= unit) found += step;
+    if (__shfl_sync(kAllLanes, sums.before, found + step) <= unit) found += step;
   }
-  const bool exists = unit < __shfl_sync(kAllLanes, through, kWarpSize - 1);
-  unit -= __shfl_sync(kAllLanes, before, found);
+  const bool exists = unit < sums.total;
+  unit -= __shfl_sync(kAllLanes, sums.before, found);
   return exists ? found : kWarpSize;
 }
 

@@ -84,7 +84,7 @@ class DigitSearch {
   __device__ static Bin bin_of_rank(LaneCounts counts, uint32_t rank) {
 #pragma unroll
     for (int i = 1; i < kLaneBins; ++i) counts[i] += counts[i - 1];
-    const uint32_t start = scan_lanes(counts[kLaneBins - 1]) - counts[kLaneBins - 1];
+    const uint32_t start = scan_warp(counts[kLaneBins - 1]).before;
     uint32_t passed = 0, before = 0, through = ~0u;
 #pragma unroll
     for (const uint32_t count : counts.items) {
