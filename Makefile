@@ -1,5 +1,4 @@
 PYTHON ?= python3
-NEW_PYTHON ?= python3.13
 BIN := .venv/bin
 ASAN := build/sanitize
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cpp -type f)
@@ -31,7 +30,7 @@ sanitize: $(ASAN)/installed
 	done
 
 test-install: .venv/installed
-	NEW_PYTHON=$(NEW_PYTHON) $(BIN)/python -m pytest -v -s .ci/test_install.py
+	$(BIN)/python -m pytest -v -s .ci/test_install.py
 
 .venv/installed: $(SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -1,6 +1,5 @@
 """Installs by each route into a fresh environment outside the checkout: `make test-install`."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,8 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-NEW_PYTHON = os.environ["NEW_PYTHON"]
-OLDEST_JAX = "0.10.2"
+OLDEST_JAX = "0.11.2"
 # Compiling the CUDA kernels takes minutes, so of these routes only the wheel does.
 CPU_ONLY = "-Ccmake.define.JAX_PRUNE_CUDA=OFF"
 
@@ -33,9 +31,9 @@ TESTS_FOR_NEWEST_JAX = [
 class Environment:
     """A virtual environment, and a working folder in which no source hides what is installed."""
 
-    def __init__(self, python, folder):
+    def __init__(self, folder):
         self.folder = folder
-        subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
 
     def run(self, *arguments):
         subprocess.run([self.folder / "venv/bin/python", *arguments], cwd=self.folder, check=True)
@@ -61,7 +59,7 @@ def sdist(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(sdist, tmp_path_factory):
     """Built from the sdist, which shows that the sdist holds the CUDA sources too."""
-    builder = Environment(NEW_PYTHON, tmp_path_factory.mktemp("wheel"))
+    builder = Environment(tmp_path_factory.mktemp("wheel"))
     builder.run("-m", "pip", "wheel", "--quiet", "--no-deps", sdist)
     (path,) = builder.folder.glob("*.whl")
     return path
@@ -70,21 +68,20 @@ def wheel(sdist, tmp_path_factory):
 @pytest.fixture(scope="module")
 def newest(wheel, tmp_path_factory):
     """Flax is named apart, because our extra would hold jax back."""
-    environment = Environment(NEW_PYTHON, tmp_path_factory.mktemp("newest"))
+    environment = Environment(tmp_path_factory.mktemp("newest"))
     environment.install(wheel, "flax", "pytest", "pytest-xdist", "scipy")
     environment.install("--upgrade", "jax")
-    environment.run("-c", f"import jax; assert jax.__version__ != '{OLDEST_JAX}', 'old NEW_PYTHON'")
     return environment
 
 
 def test_sdist_on_the_oldest_jax(sdist, tmp_path):
-    environment = Environment(sys.executable, tmp_path)
+    environment = Environment(tmp_path)
     environment.install(CPU_ONLY, sdist, f"jax=={OLDEST_JAX}")
     environment.run_quickstart()
 
 
 def test_git_url_with_the_flax_extra(tmp_path):
-    environment = Environment(NEW_PYTHON, tmp_path)
+    environment = Environment(tmp_path)
     environment.install(CPU_ONLY, f"jax_prune[flax] @ git+{ROOT.as_uri()}")
     environment.run_quickstart()
     environment.run("-c", "import jax_prune.linen, jax_prune.nnx")
@@ -93,7 +90,7 @@ def test_git_url_with_the_flax_extra(tmp_path):
 def test_wheel_is_small_and_typed(wheel):
     print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB")
     assert wheel.stat().st_size < 30e6
-    assert wheel.match("*-cp312-abi3-*")
+    assert wheel.match("*-cp315-abi3-*")
     with zipfile.ZipFile(wheel) as archive:
         assert "jax_prune/py.typed" in archive.namelist()
 

@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from benchmarks.machine import torch
 from benchmarks.timing import Call
 
-Shape = tuple[int, ...]
-Function = Callable[..., Any]
+type Shape = tuple[int, ...]
+type Function = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Rule = Callable[[Any, Any], Any]
+type Rule = Callable[[Any, Any], Any]
 
 BIGBIRD_BLOCK = 64
 _LARGEST_DEGREE = 13_000

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Pair = tuple[Array, Array]
-TopK = Callable[[Array, int], Pair]
+type Pair = tuple[Array, Array]
+type TopK = Callable[[Array, int], Pair]
 
 LAX_TOP_K: dict[str, TopK] = {"lax.top_k": lax.top_k}
 if "is_stable" in inspect.signature(lax.top_k).parameters:

@@ -11,7 +11,7 @@ import jax
 
 from benchmarks.machine import on_gpu, torch
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 _REPEATS = 7
 _REPEATS_IF_SLOW = 3

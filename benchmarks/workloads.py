@@ -21,7 +21,7 @@ from benchmarks.tokens import PruneByScores, PruneTokens, TokenScores
 from benchmarks.vit import PrunedViT
 from examples.vit import TINY
 
-Scale = Literal["gpu", "cpu", "smoke"]
+type Scale = Literal["gpu", "cpu", "smoke"]
 
 _DOCUMENTS = (4, 4096, 12, 64)
 _CITATIONS = (1, 169_343, 8, 32)

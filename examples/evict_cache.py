@@ -26,9 +26,9 @@ QUESTION = (
     "<|im_start|>assistant\nThe code of the garden gate is"
 )
 
-Encode = Callable[[str], list[int]]
+type Encode = Callable[[str], list[int]]
 # (queries, keys) -> [layers, seq, key_heads]
-Score = Callable[[Array, Array], Array]
+type Score = Callable[[Array, Array], Array]
 
 
 def by_attention(queries: Array, keys: Array) -> Array:

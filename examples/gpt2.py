@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 # The checkpoint's weights by name, and under `layers` those of its blocks, stacked.
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 
 class Config(NamedTuple):

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 # `embedding`, `norm`, and under `layers` the checkpoint's weights, stacked.
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 
 class Config(NamedTuple):

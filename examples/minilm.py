@@ -38,7 +38,7 @@ _DENSE_LAYERS = {
 }
 _NORMS = {"attention_norm": "attention.output.LayerNorm", "mlp_norm": "output.LayerNorm"}
 
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 
 class Config(NamedTuple):

@@ -24,7 +24,7 @@ LAYERS = 2
 COMPARED_STEPS = 5
 
 # Who attends to whom: a pattern, or the same pairs as a boolean matrix for dense attention.
-Pairs = SparsePattern | Array
+type Pairs = SparsePattern | Array
 
 
 class Batch(NamedTuple):

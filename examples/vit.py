@@ -15,8 +15,8 @@ REDUCING_BLOCKS = (3, 6, 9)  # counted from 0
 _PREFIX = "vit.encoder.layer"
 
 # The tensors of a Hugging Face checkpoint, under its names.
-Params = dict[str, Array]
-Attend = Callable[..., Array]  # as `fused_attention`
+type Params = dict[str, Array]
+type Attend = Callable[..., Array]  # as `fused_attention`
 
 
 class Config(NamedTuple):
@@ -58,7 +58,7 @@ class Reduced(NamedTuple):
     sizes: Array | None = None
 
 
-Reduce = Callable[[Block, int], Reduced]  # (block, k)
+type Reduce = Callable[[Block, int], Reduced]  # (block, k)
 
 
 def fused_attention(query: Array, key: Array, value: Array, sizes: Array | None = None) -> Array:

@@ -12,11 +12,11 @@ from jax_prune._core.batch import Shape
 from jax_prune._ops.take_rows import through_key_data
 
 INT32_MAX = 2**31 - 1
-FLOATS = tuple(map(np.dtype, (np.float16, jnp.bfloat16, np.float32, np.float64)))
+FLOATS = tuple(np.dtype(kind) for kind in (np.float16, jnp.bfloat16, np.float32, np.float64))
 _ARRAYS, _NUMBERS, _INTEGERS = (Array, np.ndarray), (int, float), (int, np.integer)
 
 # What `read` returns: NumPy for input from the host, whose values can be checked at no cost.
-Input = Any
+type Input = Any
 
 
 def read(name: str, value: Any) -> Input:

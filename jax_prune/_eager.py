@@ -3,26 +3,23 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax import Array, lax
 
 from jax_prune._arguments import INT32_MAX
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
 # For each argument: its position or keyword, and for an option its type and value. The type keeps
 # apart what compares equal, as 2 and 2.0 do.
-_Signature = tuple[tuple[int | str, type | None, Any], ...]
+type _Signature = tuple[tuple[int | str, type | None, Any], ...]
 
 _OPTION_TYPES = frozenset({type(None), bool, int, float, str, lax.Precision})
 # These change from one step of a loop to the next, which must not compile anew.
 _COUNTERS = frozenset({"query_offset", "num_keep"})
 
 
-def jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def jit[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Compiles a function, checks and all, for calls that pass only JAX arrays and options.
 
     The checks of such a call see only shapes and dtypes, so they need to run only when tracing.
@@ -34,7 +31,7 @@ def jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
         rest = iter(arrays)
         given = {place: value if kind else next(rest) for place, kind, value in signature}
         keywords = {place: x for place, x in given.items() if isinstance(place, str)}
-        run: Callable[..., _R] = function
+        run: Callable[..., R] = function
         return run(*(x for place, x in given.items() if place not in keywords), **keywords)
 
     traced.__name__ = function.__name__  # which profiles show
@@ -42,7 +39,7 @@ def jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
     reads_values: set[_Signature] = set()
 
     @functools.wraps(function)
-    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
         signature, arrays = _split(arguments, keywords)
         if not arrays or signature in reads_values:
             return function(*arguments, **keywords)

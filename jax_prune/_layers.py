@@ -20,7 +20,7 @@ from jax_prune.qk_scores import token_scores_from_qk
 from jax_prune.ranking import rank_attention
 from jax_prune.tokens import Pruned, prune_tokens
 
-Projection = Callable[[Array], Array]
+type Projection = Callable[[Array], Array]
 
 # An item sums over its neighbours' ranks, so they count towards the fan-in. Its own rank does not.
 rank_kernel_init = jax.nn.initializers.lecun_normal(in_axis=(1, 2), batch_axis=0)

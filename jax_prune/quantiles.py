@@ -21,9 +21,9 @@ from jax_prune._ops.quantile_position import exact_position_op, position
 from jax_prune._ops.select import kthvalue_op
 from jax_prune.selection import select
 
-Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+type Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 # (some form of q, the rows' counts, a dtype) -> the quantiles' `position`.
-Locate = Callable[[Any, Array, np.dtype], Arrays]
+type Locate = Callable[[Any, Array, np.dtype], Arrays]
 
 
 def quantile(
@@ -54,8 +54,8 @@ def quantile(
     x = args.ordered("x", x.astype(np.uint8) if x.dtype == np.bool_ else x)
     where = args.mask("where", where)
     args.check_broadcasts("where", where, x.shape, "the shape of x")
-    if method not in get_args(Method):
-        raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}")
+    if method not in get_args(Method.__value__):
+        raise ValueError(f"method must be one of {get_args(Method.__value__)}, got {method!r}")
 
     listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = tuple(sorted(args.axis("axis", a, x.ndim) for a in listed))

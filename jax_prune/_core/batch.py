@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-Arrays = dict[str, Array]
-Shapes = dict[str, jax.ShapeDtypeStruct]
-Shape = tuple[Any, ...]  # sizes are symbolic under jax.export
+type Arrays = dict[str, Array]
+type Shapes = dict[str, jax.ShapeDtypeStruct]
+type Shape = tuple[Any, ...]  # sizes are symbolic under jax.export
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ from jax_prune._core.kernel import Kernel
 from jax_prune._core.operation import Operation
 
 # (operands, results, the operands' nonzero tangents, call) -> the results' nonzero tangents
-TangentRule = Callable[[Arrays, Arrays, Arrays, Call], Arrays]
+type TangentRule = Callable[[Arrays, Arrays, Arrays, Call], Arrays]
 # (the other operands, the linear operands' shapes, cotangents, call) -> their cotangents
-TransposeRule = Callable[[Arrays, Shapes, Arrays, Call], Arrays]
+type TransposeRule = Callable[[Arrays, Shapes, Arrays, Call], Arrays]
 
 
 def register_tangent(operation: Operation, rule: TangentRule) -> None:

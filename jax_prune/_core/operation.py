@@ -15,7 +15,7 @@ from jax_prune._core import native, partitioning, sharding
 from jax_prune._core.batch import Arrays, Call, Shape, Shapes, with_sizes
 from jax_prune._core.kernel import Kernel
 
-Implementation = Literal["native", "xla"] | None
+type Implementation = Literal["native", "xla"] | None
 
 
 class Operation:
