@@ -16,15 +16,4 @@ __device__ inline uint32_t find_span(const uint32_t* ends, uint32_t count, uint3
   return min(low, count - 1);
 }
 
-// Where set bit number `n` stands among the lowest kBits.
-template <int kBits = 32>
-__device__ uint32_t nth_bit(uint32_t bits, uint32_t n) {
-  uint32_t found = 0;
-#pragma unroll
-  for (uint32_t step = kBits / 2; step; step /= 2) {
-    if (__popc(bits & ((1u << (found + step)) - 1)) <= n) found += step;
-  }
-  return found;
-}
-
 }  // namespace jax_prune::cuda

@@ -4,7 +4,6 @@
 
 #include "cuda/common/async_copy.cuh"
 #include "cuda/common/scan.cuh"
-#include "cuda/common/search.cuh"
 #include "cuda/rank/item.cuh"
 
 namespace jax_prune::cuda {
@@ -26,6 +25,16 @@ __device__ inline uint32_t lane_of_unit(uint32_t count, uint32_t& unit) {
   const bool exists = unit < sums.total;
   unit -= __shfl_sync(kAllLanes, sums.before, found);
   return exists ? found : kWarpSize;
+}
+
+// Where set bit number `n` of `bits` stands.
+__device__ inline uint32_t nth_bit(uint32_t bits, uint32_t n) {
+  uint32_t found = 0;
+#pragma unroll
+  for (uint32_t step = 16; step; step /= 2) {
+    if (__popc(bits & ((1u << (found + step)) - 1)) <= n) found += step;
+  }
+  return found;
 }
 
 // Each class of own ranks fills tiles of kSize in turn; this is number `tile`. It uses the front of

@@ -1,5 +1,4 @@
 // Packing and unpacking are each other's transpose, so they share their slots.
-#include "cuda/common/search.cuh"
 #include "cuda/rows/copy_slots.cuh"
 
 namespace jax_prune::cuda {
@@ -95,7 +94,12 @@ struct MaskSlot {
 
   __device__ int32_t source(uint32_t place, uint32_t start, uint32_t length) const {
     if constexpr (kPacks) {
-      return start + nth_bit<kPlaces>(bits(), place);
+      uint32_t found = 0;
+#pragma unroll
+      for (uint32_t step = kPlaces / 2; step; step /= 2) {
+        if (tokens_before(found + step) <= place) found += step;
+      }
+      return start + found;
     } else {
       const uint32_t row = start + tokens_before(place);
       return !(bits() >> place & 1) ? kFilled : within(row, length);
