@@ -150,6 +150,22 @@ def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, full
         assert_close_in(way, actual, expected, 32)
 
 
+@natively
+@pytest.mark.parametrize("heads", [32, 64, 128])
+def test_weights_of_many_short_rows(rng, heads, way):
+    """With more rows, a GPU's softmax gives each fewer lanes: here 16, 8 and 4."""
+    dense = rng.random((256, 530)) < 0.01
+    dense[9] = dense[100, :300] = True
+    query, key = draw(rng, 256, 530, (heads, heads), (8, 1), batch=())[:2]
+    weigh = lambda *a: jp.sparse_attention_weights(*a, pattern_of(dense), **way)
+    found, pull = jax.vjp(weigh, query, key)
+    assert_close_in(way, found, references.attention(query, key, key, dense)[1][..., dense], 32)
+    d_weights = normal(rng, (heads, 256, 530))
+    exact = references.attention_weights_gradients(query, key, dense, d_weights)
+    for actual, expected in zip(pull(d_weights[..., dense]), exact, strict=True):
+        assert_close_in(way, actual, expected, 32)
+
+
 def band(length, reach):
     i, j = np.ogrid[:length, :length]
     return abs(i - j) <= reach
