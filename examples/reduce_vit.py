@@ -108,7 +108,7 @@ def load_images(arguments: argparse.Namespace, size: int) -> np.ndarray:
     if not paths:
         import skimage.data
 
-        paths = [Path(skimage.data.__file__).parent / name for name in _PHOTOGRAPHS]
+        paths = [Path(skimage.data.data_dir, name) for name in _PHOTOGRAPHS]
     photographs = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
     crops = []
     for number in range(arguments.crops):
