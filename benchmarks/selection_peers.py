@@ -1,7 +1,6 @@
 """Selection written in plain JAX and NumPy."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 
@@ -13,9 +12,10 @@ from jax import Array, lax
 type Pair = tuple[Array, Array]
 type TopK = Callable[[Array, int], Pair]
 
-LAX_TOP_K: dict[str, TopK] = {"lax.top_k": lax.top_k}
-if "is_stable" in inspect.signature(lax.top_k).parameters:
-    LAX_TOP_K["lax.top_k unstable"] = functools.partial(lax.top_k, is_stable=False)
+LAX_TOP_K: dict[str, TopK] = {
+    "lax.top_k": lax.top_k,
+    "lax.top_k unstable": functools.partial(lax.top_k, is_stable=False),
+}
 
 
 def top_by_sort(x: Array, k: int, axis: int, largest: bool) -> Pair:
