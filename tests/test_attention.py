@@ -47,6 +47,19 @@ def check(arrays, pattern, allowed, given=None, roundings=8, **options):
         assert_close_in(options, actual, expected, roundings)
 
 
+def check_weights(arrays, dense, allowed, given=None, **options):
+    """As `check`, for the weights. The arrays are the query, the key and a dense cotangent."""
+    query, key, d_weights = arrays
+    weights = references.attention(query, key, key, allowed)[1][..., dense]
+    gradients = references.attention_weights_gradients(query, key, allowed, d_weights)
+    *inputs, cotangent = given or arrays
+    pattern = pattern_of(dense)
+    found, pull = jax.vjp(lambda *a: jp.sparse_attention_weights(*a, pattern, **options), *inputs)
+    results = found, *pull(cotangent[..., dense])
+    for actual, expected in zip(results, (weights, *gradients), strict=True):
+        assert_close_in(options, actual, expected, 32)
+
+
 @every
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("dims", [(64, 64), (5, 19), (128, 72), (256, 1), (192, 136)])
@@ -141,13 +154,9 @@ def test_weights_and_their_gradients_with_hubs_and_padding(rng, dtype, dim, full
         np.where(mask[:, None, None], x, dtype(np.nan))
         for x, mask in ((query, query_mask), (key, key_mask))
     ]
-    pattern, options = pattern_of(dense), way | {"query_mask": query_mask, "key_mask": key_mask}
-    found, pull = jax.vjp(lambda *a: jp.sparse_attention_weights(*a, pattern, **options), *poisoned)
-    assert_close_in(way, found, references.attention(query, key, key, allowed)[1][..., dense], 32)
-    gradients = pull(np.where(allowed, d_weights, dtype(np.nan))[..., dense])
-    exact = references.attention_weights_gradients(query, key, allowed, d_weights)
-    for actual, expected in zip(gradients, exact, strict=True):
-        assert_close_in(way, actual, expected, 32)
+    poisoned.append(np.where(allowed, d_weights, dtype(np.nan)))
+    options = way | {"query_mask": query_mask, "key_mask": key_mask}
+    check_weights((query, key, d_weights), dense, allowed, poisoned, **options)
 
 
 @natively
@@ -157,13 +166,7 @@ def test_weights_of_many_short_rows(rng, heads, way):
     dense = rng.random((256, 530)) < 0.01
     dense[9] = dense[100, :300] = True
     query, key = draw(rng, 256, 530, (heads, heads), (8, 1), batch=())[:2]
-    weigh = lambda *a: jp.sparse_attention_weights(*a, pattern_of(dense), **way)
-    found, pull = jax.vjp(weigh, query, key)
-    assert_close_in(way, found, references.attention(query, key, key, dense)[1][..., dense], 32)
-    d_weights = normal(rng, (heads, 256, 530))
-    exact = references.attention_weights_gradients(query, key, dense, d_weights)
-    for actual, expected in zip(pull(d_weights[..., dense]), exact, strict=True):
-        assert_close_in(way, actual, expected, 32)
+    check_weights((query, key, normal(rng, (heads, 256, 530))), dense, dense, **way)
 
 
 def band(length, reach):
