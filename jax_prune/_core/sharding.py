@@ -63,7 +63,7 @@ def whole(arrays: Any, *axes: int) -> Any:
 def reshape(x: Array, shape: Shape) -> Array:
     """Keeps an explicit sharding where the new shape can express it, and else gathers.
 
-    It joins two axes or splits one at a time, which is all that jax 0.10 can follow on an explicit
+    It joins two axes or splits one at a time, which is all that jax 0.11 can follow on an explicit
     mesh. That includes the sharded axis of a `vmap`, which the type of `x` does not show.
     """
     if x.shape == shape:
