@@ -14,7 +14,7 @@ OLDEST_JAX = "0.11.2"
 CPU_ONLY = "-Ccmake.define.JAX_PRUNE_CUDA=OFF"
 
 # The tests that lean on JAX's extension API or on Flax, and a pass over every portable form.
-TESTS_FOR_NEWEST_JAX = [
+TESTS_FOR_OLDEST_JAX = [
     "tests/test_attention_fn.py",
     "tests/test_bad_values.py::test_results_follow_the_model",
     "tests/test_click_through.py",
@@ -66,17 +66,16 @@ def wheel(sdist, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def newest(wheel, tmp_path_factory):
-    """Flax is named apart, because our extra would hold jax back."""
-    environment = Environment(tmp_path_factory.mktemp("newest"))
-    environment.install(wheel, "flax", "pytest", "pytest-xdist", "scipy")
-    environment.install("--upgrade", "jax")
+def oldest(wheel, tmp_path_factory):
+    """`make test` takes the newest jax."""
+    environment = Environment(tmp_path_factory.mktemp("oldest"))
+    environment.install(f"{wheel}[flax]", f"jax=={OLDEST_JAX}", "pytest", "pytest-xdist", "scipy")
     return environment
 
 
-def test_sdist_on_the_oldest_jax(sdist, tmp_path):
+def test_sdist(sdist, tmp_path):
     environment = Environment(tmp_path)
-    environment.install(CPU_ONLY, sdist, f"jax=={OLDEST_JAX}")
+    environment.install(CPU_ONLY, sdist)
     environment.run_quickstart()
 
 
@@ -95,13 +94,13 @@ def test_wheel_is_small_and_typed(wheel):
         assert "jax_prune/py.typed" in archive.namelist()
 
 
-def test_wheel_runs_the_quickstart(newest):
-    newest.run_quickstart()
+def test_wheel_runs_the_quickstart(oldest):
+    oldest.run_quickstart()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels need Linux")
-def test_wheel_has_cuda_kernels(newest):
-    newest.run("-c", "import _jax_prune_cuda")
+def test_wheel_has_cuda_kernels(oldest):
+    oldest.run("-c", "import _jax_prune_cuda")
 
 
 IMPORT = """
@@ -115,13 +114,13 @@ assert jax.device_count("cpu") == 3
 """
 
 
-def test_import_starts_no_backend_and_no_flax(newest):
-    newest.run("-c", IMPORT)
+def test_import_starts_no_backend_and_no_flax(oldest):
+    oldest.run("-c", IMPORT)
 
 
-def test_suite_on_the_newest_jax(newest):
+def test_suite_on_the_oldest_jax(oldest):
     ignore = shutil.ignore_patterns(".*", "build", "jax_prune", "__pycache__")
-    shutil.copytree(ROOT, newest.folder, ignore=ignore, dirs_exist_ok=True)
-    newest.run(
-        "-m", "pytest", "-q", "-rfEs", "-n", "auto", "--maxprocesses=8", *TESTS_FOR_NEWEST_JAX
+    shutil.copytree(ROOT, oldest.folder, ignore=ignore, dirs_exist_ok=True)
+    oldest.run(
+        "-m", "pytest", "-q", "-rfEs", "-n", "auto", "--maxprocesses=8", *TESTS_FOR_OLDEST_JAX
     )

@@ -1,7 +1,6 @@
 """`make_attention_fn` in Flax's own layers, against the same layers with Flax's attention."""
 
 import functools
-import importlib
 import inspect
 import re
 import subprocess
@@ -14,6 +13,8 @@ import pytest
 
 import jax_prune as jp
 from tests.support import assert_close, assert_same_bits, normal, wide
+
+linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
 
 BATCH, SEQ, FEATURES, HEADS = 2, 13, 32, 4
 TOKENS = np.arange(SEQ)
@@ -34,24 +35,14 @@ MASKS = {
 full_and_sparse = pytest.mark.parametrize("allowed", [FULL, SPARSE], ids=["full", "sparse"])
 
 
-def import_flax(name):
-    """Some releases of NNX fail to import on a newer JAX on which linen works."""
-    pytest.importorskip("flax")
-    try:
-        return importlib.import_module(f"flax.{name}")
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"flax.{name} does not import on jax {jax.__version__}: {error}")
-
-
 def linen_layer(**options):
     """Returns the parameters, which are the same for any `attention_fn`, and a pure function."""
-    build = functools.partial(import_flax("linen").MultiHeadAttention, HEADS, precision="highest")
+    build = functools.partial(linen.MultiHeadAttention, HEADS, precision="highest")
     params = build().init(jax.random.key(0), jnp.ones((1, FEATURES)))
     return params, functools.partial(build(**options).apply, rngs={"dropout": jax.random.key(1)})
 
 
 def nnx_layer(**options):
-    nnx = import_flax("nnx")
     options = {"precision": "highest", "decode": False, "rngs": nnx.Rngs(0), **options}
     graph, params = nnx.split(nnx.MultiHeadAttention(HEADS, FEATURES, **options))
     return params, lambda params, *inputs, **call: nnx.merge(graph, params)(*inputs, **call)
@@ -163,7 +154,7 @@ def test_traced_pattern(layer, x):
 
 @pytest.mark.parametrize("name", ["linen", "nnx"])
 def test_names_every_argument_of_flax(name):
-    theirs = inspect.signature(import_flax(name).dot_product_attention).parameters
+    theirs = inspect.signature(pytest.importorskip(f"flax.{name}").dot_product_attention).parameters
     assert set(theirs) <= set(inspect.signature(attention_over(FULL)).parameters)
 
 
@@ -178,7 +169,7 @@ def test_names_every_argument_of_flax(name):
 )
 def test_promotes_as_flax_does(qkv, given, dtype):
     arrays = [x.astype(own) for x, own in zip(qkv, given, strict=True)]
-    expected = import_flax("linen").dot_product_attention(*arrays, dtype=dtype)
+    expected = linen.dot_product_attention(*arrays, dtype=dtype)
     found = attention_over(FULL)(*arrays, dtype=dtype)
     assert found.dtype == expected.dtype
     assert_close(found, wide(expected))
@@ -211,7 +202,7 @@ def test_masks_are_not_expanded():
 
 def test_query_without_keys_gives_zeros(qkv):
     valid = PADDING[:, 0, 0]
-    out = attention_over(FULL)(*qkv, mask=import_flax("linen").make_attention_mask(valid, valid))
+    out = attention_over(FULL)(*qkv, mask=linen.make_attention_mask(valid, valid))
     np.testing.assert_array_equal(out.any(axis=(-2, -1)), valid)
 
 
@@ -247,14 +238,13 @@ def test_linen_einsums_are_refused(x):
 
 def test_linen_cached_decoding_is_refused(x):
     attention = {"attention_fn": attention_over(FULL), "decode": True}
-    layer = import_flax("linen").MultiHeadAttention(HEADS, **attention)
+    layer = linen.MultiHeadAttention(HEADS, **attention)
     variables = layer.init(jax.random.key(0), x)
     with pytest.raises(ValueError, match=rf"pattern must have shape \(1, {SEQ}\)"):
         layer.apply(variables, x[:, :1], mutable=["cache"])
 
 
 def test_nnx_cached_decoding_is_refused(x):
-    nnx = import_flax("nnx")
     attention = {"attention_fn": attention_over(FULL), "decode": True}
     layer = nnx.MultiHeadAttention(HEADS, FEATURES, rngs=nnx.Rngs(0), **attention)
     layer.init_cache(x.shape)

@@ -9,14 +9,12 @@ import sys
 import numpy as np
 import pytest
 
-from tests.test_attention_fn import import_flax
-
 SCRIPT = str(pathlib.Path(__file__).parent.parent / "examples" / "click_through.py")
 
 
 @pytest.fixture(autouse=True)
 def needs_nnx():
-    import_flax("nnx")
+    pytest.importorskip("flax.nnx")
 
 
 def test_rank_attention_wins():

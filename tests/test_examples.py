@@ -9,8 +9,6 @@ import sys
 import jax
 import pytest
 
-from tests.test_attention_fn import import_flax
-
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
     page
@@ -31,7 +29,7 @@ def test_code_blocks_run(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert " in code
     if "nnx" in code:
-        import_flax("nnx")
+        pytest.importorskip("flax.nnx")
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         exec(compile(code, str(page), "exec"), {})
 

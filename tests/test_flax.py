@@ -15,7 +15,6 @@ import pytest
 import jax_prune as jp
 from jax_prune import _dense_attention
 from tests.support import assert_close, assert_same_bits, assert_trees_close, normal, wide
-from tests.test_attention_fn import import_flax
 
 BATCH, SEQ, FEATURES, HEADS, K, RANKS = 3, 13, 32, 2, 5, 3
 TOKENS = np.arange(SEQ)
@@ -37,7 +36,7 @@ class Flax:
     initializes = False
 
     def __init__(self):
-        self.flax = import_flax(self.name)
+        self.flax = pytest.importorskip(f"flax.{self.name}")
         self.ours = importlib.import_module(f"jax_prune.{self.name}")
 
     def draw(self, initialize):
@@ -251,16 +250,41 @@ def test_pruning_options(api, x):
     np.testing.assert_array_equal(pruned.tokens[1].any(-1), in_use)
 
 
-@pytest.mark.parametrize(
-    "valid", [None, VALID & [[True], [True], [False]]], ids=["whole", "padded"]
-)
-def test_fused_attention_equals_the_portable_form(rng, monkeypatch, valid):
+@pytest.fixture
+def cudnn(monkeypatch):
     """Without a GPU, JAX's XLA form stands in for cuDNN and checks what we pass to it."""
     if jax.default_backend() != "gpu":
         attend = jax.nn.dot_product_attention
         stand_in = lambda *arrays, implementation, **options: attend(*arrays, **options)
         monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
         monkeypatch.setattr(_dense_attention, "suits_cudnn", lambda query: True)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0)], ids=["arrays", "mask"])
+def test_fused_attention_maps_over_arrays_or_mask(rng, cudnn, axes):
+    copies = 2
+    arrays = normal(rng, (copies, 3, BATCH, SEQ, HEADS, 16), jnp.bfloat16)
+    mask = TOKENS[None, None] < rng.integers(1, SEQ, (copies, BATCH, 1))
+    inputs = [x if axis == 0 else x[0] for x, axis in zip((arrays, mask), axes, strict=True)]
+
+    def out_and_gradient(implementation, arrays, mask):
+        attend = lambda a: _dense_attention.dense_attention(*a, mask, None, implementation)
+        out, backward = jax.vjp(attend, arrays)
+        return attend(arrays), *backward(out)
+
+    with jax.numpy_dtype_promotion("standard"):
+        fused, portable = (
+            jax.jit(jax.vmap(functools.partial(out_and_gradient, implementation), axes))(*inputs)
+            for implementation in (None, "xla")
+        )
+    for actual, expected in zip(fused, portable, strict=True):
+        assert_close(actual, wide(expected), roundings=8, eps=2.0**-7)
+
+
+@pytest.mark.parametrize(
+    "valid", [None, VALID & [[True], [True], [False]]], ids=["whole", "padded"]
+)
+def test_fused_attention_equals_the_portable_form(rng, cudnn, valid):
     x = normal(rng, (BATCH, SEQ, FEATURES), jnp.bfloat16)
     with jax.numpy_dtype_promotion("standard"):
         # With every token kept, no rounding can change the choice.
@@ -376,7 +400,7 @@ def test_bad_input(api, x):
 
 @pytest.mark.cpu_only
 def test_each_import_takes_only_what_it_needs():
-    import_flax("linen")
+    pytest.importorskip("flax.linen")
     code = (
         "import sys, jax_prune; assert 'flax' not in sys.modules\n"
         "from jax_prune import linen; assert 'flax.nnx' not in sys.modules"

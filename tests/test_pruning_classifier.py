@@ -2,12 +2,13 @@
 
 import re
 
-from tests.test_attention_fn import import_flax
+import pytest
+
 from tests.test_examples import run
 
 
 def test_learns_to_keep_the_clues():
-    import_flax("nnx")
+    pytest.importorskip("flax.nnx")
     printed = run("examples/pruning_classifier.py", "--steps=150")
     (_, at_first), *_, (accuracy, at_last) = re.findall(r"(\d+)% +(\d+)%$", printed, re.MULTILINE)
     assert int(at_first) < 60, printed
