@@ -154,11 +154,6 @@ NB_MODULE(_jax_prune_cpu, module) {
   module.def("handlers", handlers);
   module.attr("instruction_set") =
       cpu::kInstructionSetNames[static_cast<int>(cpu::instruction_set())];
-  // The buffers depend on the number of threads and on the data, so they come from the heap.
-  for (const char* name : {"select_scratch_bytes", "attention_scratch_bytes",
-                           "qk_scores_scratch_bytes", "token_scores_scratch_bytes"}) {
-    module.def(name, [](nb::args) { return 0; });
-  }
 }
 
 }  // namespace jax_prune

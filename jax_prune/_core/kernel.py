@@ -30,7 +30,8 @@ class Kernel:
     ignores: Callable[..., Collection[str]] | None = None
     # (**one example's operands, **options) -> further attributes for the handler.
     attributes: Callable[..., dict[str, Any]] | None = None
-    # (module, examples, **one example's operands, **options) -> bytes for each example.
+    # (module, examples, **one example's operands, **options) -> bytes for each example, on a GPU.
+    # CPU handlers take theirs from the heap, as it depends on the number of threads.
     scratch: Callable[..., int] | None = None
     # Whether `scratch` can compute with an example's symbolic sizes.
     takes_symbolic_sizes: bool = False
@@ -129,11 +130,13 @@ class Kernel:
         }
 
     def _scratch_bytes(self, platform: str, batch: Shape, operands: Arrays, call: Call) -> int:
+        if not self.scratch or platform == "cpu":
+            return 0
         module, examples = native.library(platform).module, math.prod(batch)
         if jax.export.is_symbolic_dim(examples):
             examples = 2**20  # plan for many
         arguments = call.examples(operands) | dict(call.options)
-        return self.scratch(module, examples, **arguments) if self.scratch else 0
+        return self.scratch(module, examples, **arguments)
 
     def _with_attributes(self, operands: Arrays, call: Call) -> Call:
         if not self.attributes:
