@@ -10,6 +10,19 @@
 
 namespace jax_prune::cpu {
 
+// Beyond 2 KB, glibc's memcpy takes a string instruction. On AMD's Zen 3 that is over ten times
+// slower if the target lies a few bytes further into its page than the source.
+inline void copy_bytes(char* to, const char* from, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  if (bytes < kLine) return void(std::memcpy(to, from, bytes));
+  const int64_t last = bytes - kLine;
+  std::memcpy(to, from, kLine);
+  for (int64_t at = kLine - reinterpret_cast<uintptr_t>(to) % kLine; at < last; at += kLine) {
+    std::memcpy(to + at, from + at, kLine);
+  }
+  std::memcpy(to + last, from + last, kLine);
+}
+
 // The rows of one example.
 class ExampleCopy {
  public:
@@ -38,7 +51,7 @@ class ExampleCopy {
       char* to = to_ + row * to_stride_;
       const int64_t bytes = (next - row) * row_bytes_;
       if (exists) {
-        std::memcpy(to, from_ + source * from_stride_, bytes);
+        copy_bytes(to, from_ + source * from_stride_, bytes);
       } else {
         repeat(source < 0 ? marker_ : fill_, to, bytes);
       }
