@@ -8,9 +8,11 @@ from jax import Array
 
 from benchmarks.agreement import as_arrays, error_between
 from benchmarks.case import Peer, Workload, jitted
-from benchmarks.timing import Timing, measure
+from benchmarks.machine import on_gpu
+from benchmarks.timing import Call, Timing, measure, measure_in_turns
 
 XLA_FORM = "our XLA form"
+_CLOSE_RATIO = 3  # on a CPU, a peer within it is timed again, in turns with ours
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,25 +55,37 @@ def run(workload: Workload, options: Options) -> Row:
         return row
 
     ours = as_arrays(result)
+    close: dict[str, Call] = {}
+    is_xla_form = False
     peers = [peer for peer in case.peers if peer.library in options.libraries]
     if options.xla_form:
         portable = jitted(case.ours, *case.inputs, implementation="xla")
-        if _program(portable) == _program(call):  # a second timing would only add noise
-            row.others_us[XLA_FORM] = row.ours.us
-        else:
+        is_xla_form = _program(portable) == _program(call)  # a second timing would only add noise
+        if not is_xla_form:
             peers.insert(0, Peer(XLA_FORM, "jax", lambda: portable, same_ties=case.same_ties))
     for peer in peers:
         try:
-            row.others_us[peer.name], theirs = _run_peer(peer)
+            their_call = peer.prepare()
+            us, theirs = _run_peer(peer, their_call)
         except Exception as error:  # peers run out of memory, or refuse a shape or a dtype
             row.others_us[peer.name] = None
             print(f"{workload.label}: {peer.name} failed: {summarise(error)}", file=sys.stderr)
             continue
+        row.others_us[peer.name] = us
+        if not on_gpu() and us < _CLOSE_RATIO * row.ours.us:
+            close[peer.name] = their_call
+        del their_call  # it may hold gigabytes
         if not peer.same_result:
             continue
         gap = error_between(ours, theirs, None if peer.same_ties else case.digest, case.inputs)
         if not gap <= case.tolerance:
             row.errors.append(f"differs from {peer.name} by {gap:.2g} > {case.tolerance:.2g}")
+    if close:
+        ours_us, *theirs_us = measure_in_turns([call, *close.values()])
+        row.ours = Timing(ours_us)
+        row.others_us |= zip(close, theirs_us, strict=True)
+    if is_xla_form:
+        row.others_us[XLA_FORM] = row.ours.us
     return row
 
 
@@ -83,7 +97,7 @@ def _program(call: Any) -> str:
     return call.func.lower(*call.args).as_text()
 
 
-def _run_peer(peer: Peer) -> tuple[float, list[Array]]:
-    timing, result = measure(peer.prepare())
+def _run_peer(peer: Peer, call: Call) -> tuple[float, list[Array]]:
+    timing, result = measure(call)
     arrays = as_arrays(result)
     return timing.us, as_arrays(peer.finish(*arrays)) if peer.finish else arrays

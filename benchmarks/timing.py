@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ _REPEATS = 7
 _REPEATS_IF_SLOW = 3
 _SLOW_US = 50_000
 _REPEATS_ON_CPU = 51  # the clock also sees threads waking up, and other processes
+_TURNS = 11
 _FLUSH_BYTES = 96 << 20  # about twice an H100's L2
 
 
@@ -35,6 +36,15 @@ def measure(call: Call) -> tuple[Timing, Any]:
     runs = _profile(call, repeats) if on_gpu() else [Timing(_wall_us(call)) for _ in range(repeats)]
     median = statistics.median_high(run.us for run in runs)
     return next(run for run in runs if run.us == median), result
+
+
+def measure_in_turns(calls: Sequence[Call]) -> list[float]:
+    """Wall times in microseconds that share the drift of a CPU's speed, which can be twofold."""
+    turns = [
+        [statistics.median(_wall_us(call) for _ in range(_REPEATS)) for call in calls]
+        for _ in range(_TURNS)
+    ]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def _finish(call: Call) -> Any:
