@@ -16,7 +16,7 @@ from tests.support import FLOATS, assert_same_bits, implementations, normal, wid
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
-LENGTHS = [1, 2, 13, 16, 17, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
+LENGTHS = [1, 2, 13, 16, 17, 24, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
 LENGTHS += [1021, 1024, 1025, 4096]
 LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
@@ -95,9 +95,10 @@ def test_a_bit_that_only_one_element_has(rng, dtype, implementation):
 @pytest.mark.parametrize(
     ("length", "k", "dtype"),
     [(200, k, np.float32) for k in (0, 1, 9, 64, 65, 200)]
+    + [(24, k, dtype) for k in (7, 24) for dtype in ONE_OF_EACH_WIDTH]
     + [(250, k, np.float32) for k in (1, 100, 250)]
     + [(n, n // 2, dtype) for n in (1000, 2048) for dtype in ONE_OF_EACH_WIDTH]
-    + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 3000)]
+    + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 257, 3000)]
     + [(20000, k, np.float32) for k in (8192, 8193, 9217, 20000)]
     + [(9000, 4096, np.float64), (9000, 4097, np.float64), (40000, 19000, np.int8)]
     + [(140000, k, np.float32) for k in (32, 33, 64, 65, 128, 129, 2048, 9000)]

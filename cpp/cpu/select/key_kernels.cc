@@ -108,6 +108,22 @@ RankedKey<Key> find_rank(const Key* keys, int64_t count, int64_t rank, Key* lowe
 }
 
 template <class Key>
+void ranks(const Key* keys, int count, Key* found) {
+  using L = Lanes<Key>;
+  for (int first = 0; first < count; first += L::kCount) {
+    const auto own = L::load(keys + first), position = L::rising() + first;
+    const int end = first + L::kCount < count ? first + L::kCount : count;
+    auto rank = L::all(first);  // a true comparison is -1
+    for (int i = 0; i < first; ++i) rank += own < L::all(keys[i]);
+    for (int i = first; i < end; ++i) {
+      rank -= (L::all(keys[i]) < own) | ((L::all(keys[i]) == own) & (L::all(i) < position));
+    }
+    for (int i = end; i < count; ++i) rank -= L::all(keys[i]) < own;
+    L::store(found + first, rank);
+  }
+}
+
+template <class Key>
 Key least_above(const Key* keys, int count, Key bound) {
   // Subtracting wraps the keys up to `bound` round to the top.
   using Unsigned = std::make_unsigned_t<Key>;
@@ -146,8 +162,8 @@ int positions(const Key* keys, int count, Key low, Key high, Key* found) {
 }
 
 template <class Key>
-constexpr KeyKernels<Key> kKernels = {to_keys<Key>, find_rank<Key>, least_above<Key>, sift<Key>,
-                                      positions<Key>};
+constexpr KeyKernels<Key> kKernels = {to_keys<Key>,     find_rank<Key>, ranks<Key>,
+                                      least_above<Key>, sift<Key>,      positions<Key>};
 
 }  // namespace
 

@@ -30,6 +30,9 @@ struct KeyKernels {
   RankedKey<Key> (*find_rank)(const Key* keys, int64_t count, int64_t rank, Key* spare,
                               Key* other_spare);
 
+  // Stores the rank of each of a few keys. Equal keys keep their order.
+  void (*ranks)(const Key* keys, int count, Key* ranks);
+
   // The least key above `bound`, or the greatest that there can be.
   Key (*least_above)(const Key* keys, int count, Key bound);
 

@@ -8,6 +8,8 @@ namespace {
 
 // Up to this length a row's keys stay in the cache, and quickselect on all of them beats sampling.
 constexpr int kMaxShortLength = 16384;
+// Up to this one, ranking every key is faster still.
+constexpr int kMaxTinyLength = 24;
 // Less work than this is not worth handing to another thread.
 constexpr int64_t kTaskElements = 1 << 16;
 
@@ -68,7 +70,23 @@ class ShortRows {
     for (int first = 0; first < length_; first += kChunk) {
       row.read(first, chunk_at(first), keys_ + first, census);
     }
+    if (length_ <= kMaxTinyLength && census.has(length_ - 1) &&
+        selection_.goal != Goal::kTopByIndex) {
+      return write_in_order(number);
+    }
     selection_.is_top_k() ? write_top_k(row, number, census) : write_ranks(row, number, census);
+  }
+
+  void write_in_order(int64_t number) const {
+    Key ranks[kMaxTinyLength + kKeyPadding];
+    uint32_t order[kMaxTinyLength];
+    kernels_.ranks(keys_, length_, ranks);
+    for (int i = 0; i < length_; ++i) order[ranks[i]] = i;
+    const Results<Bits> results(selection_, number);
+    const int64_t first = selection_.wanted(number).first;
+    for (uint32_t place = 0; place < selection_.width(); ++place) {
+      first + place < length_ ? results.put(place, order[first + place]) : results.fill(place);
+    }
   }
 
   void write_top_k(const Row<Bits>& row, int64_t number, const Census& census) {
