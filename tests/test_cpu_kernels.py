@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jax_prune as jp
-from tests import references, test_merging, test_qk_scores
+from tests import references, test_merging, test_qk_scores, test_selection
 from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
 from tests.test_attention import check, draw, pattern_of
 
@@ -37,6 +37,18 @@ def mixed(rng):
     dense = rng.random((QUERIES, KEYS)) < np.where((i == 2) | (j == 2), 0.01, 0.95)
     dense[5] = dense[:, 9] = False
     return dense
+
+
+def test_top_k_whose_best_elements_are_all_sampled(rng):
+    """So fewer than k lie before the end of the bracket. The positions are `sample_position`'s."""
+    length, samples = 2**17, 645
+    strata = np.arange(samples, dtype=np.uint32)
+    jitter = (strata + 1) * np.uint32(0x9E3779B1)
+    jitter = (jitter ^ jitter >> 15) * np.uint32(0x85EBCA77)
+    jitter = (jitter ^ jitter >> 13) * np.uint32(0xC2B2AE3D)
+    x = normal(rng, (1, length))
+    x[0, (strata.astype(int) * length + (jitter >> 15)) // samples] += 100
+    test_selection.check_top_k(x, 50, implementation="native")
 
 
 def attend(pattern, **options):

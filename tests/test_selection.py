@@ -17,7 +17,7 @@ INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int6
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
 LENGTHS = [1, 2, 13, 16, 17, 24, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
-LENGTHS += [1021, 1024, 1025, 4096]
+LENGTHS += [767, 768, 1021, 1024, 1025, 4096]
 LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
 

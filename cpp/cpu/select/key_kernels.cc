@@ -42,14 +42,32 @@ void to_keys(const void* elements, int count, DType dtype, int itemsize, bool la
   convert(static_cast<const Key*>(elements), count, dtype, flip, keys);
 }
 
-// Calls `visit(position, keys, mask of the lanes in use)` for each vector.
+// Calls `visit(vector)` for all keys. Returns how many lanes of the last one hold `padding`.
 template <class Key, class Visitor>
-void for_each_vector(const Key* keys, int64_t count, Visitor visit) {
+int for_each_vector(const Key* keys, int64_t count, Key padding, Visitor visit) {
   using L = Lanes<Key>;
-  int64_t at = 0;
-  for (; at + L::kCount < count; at += L::kCount)
-    visit(at, L::load(keys + at), L::first(L::kCount));
-  visit(at, L::load(keys + at), L::first(count - at));
+  for (; count > L::kCount; count -= L::kCount, keys += L::kCount) visit(L::load(keys));
+  visit(L::rising() < L::all(count) ? L::load(keys) : L::all(padding));
+  return L::kCount - count;
+}
+
+template <class Key>
+Key* sift(const Key* keys, int64_t count, Key low, Key high, BracketCounts& counts, Key* inside) {
+  using L = Lanes<Key>;
+  typename L::Vector below_low = {}, above_low = {}, below_high = {}, above_high = {};
+  const auto lows = L::all(low), highs = L::all(high);
+  const int padding = for_each_vector(keys, count, high, [&](auto vector) {
+    below_low = vector < lows ? below_low + 1 : below_low;
+    above_low = lows < vector ? above_low + 1 : above_low;
+    below_high = vector < highs ? below_high + 1 : below_high;
+    above_high = highs < vector ? above_high + 1 : above_high;
+    inside = L::append(inside, vector, L::between(lows, vector, highs));
+  });
+  counts.below_low += L::sum(below_low);
+  counts.up_to_low += count - L::sum(above_low) + (low < high) * padding;
+  counts.below_high += L::sum(below_high);
+  counts.up_to_high += count - L::sum(above_high);
+  return inside;
 }
 
 // Counts for each of a few keys how many are less, which takes no branch that depends on them.
@@ -72,9 +90,25 @@ RankedKey<Key> rank_by_counting(const Key* keys, int count, int64_t rank) {
   }
 }
 
+template <class Key>
+void ranks(const Key* keys, int count, Key* found) {
+  using L = Lanes<Key>;
+  for (int first = 0; first < count; first += L::kCount) {
+    const auto own = L::load(keys + first), position = L::rising() + first;
+    const int end = first + L::kCount < count ? first + L::kCount : count;
+    auto rank = L::all(first);  // a true comparison is -1
+    for (int i = 0; i < first; ++i) rank += own < L::all(keys[i]);
+    for (int i = first; i < end; ++i) {
+      rank -= (L::all(keys[i]) < own) | ((L::all(keys[i]) == own) & (L::all(i) < position));
+    }
+    for (int i = end; i < count; ++i) rank -= L::all(keys[i]) < own;
+    L::store(found + first, rank);
+  }
+}
+
 // Quickselect. Keys equal to the pivot are counted and dropped, so ties only make it faster.
 template <class Key>
-RankedKey<Key> find_rank(const Key* keys, int64_t count, int64_t rank, Key* lower, Key* upper) {
+RankedKey<Key> quickselect(const Key* keys, int64_t count, int64_t rank, Key* lower, Key* upper) {
   using L = Lanes<Key>;
   constexpr int kFewVectors = L::kCount >= 16 ? 2 : 4;
   static_assert(kFewVectors * L::kCount <= kKeyPadding);
@@ -88,9 +122,9 @@ RankedKey<Key> find_rank(const Key* keys, int64_t count, int64_t rank, Key* lowe
 
     // Writing over `keys` is safe, because neither side can overtake the reading.
     Key *lower_end = lower, *upper_end = upper;
-    for_each_vector(keys, count, [&](int64_t, auto vector, unsigned used) {
-      lower_end = L::append(lower_end, vector, L::less(vector, L::all(pivot)) & used);
-      upper_end = L::append(upper_end, vector, L::less(L::all(pivot), vector) & used);
+    for_each_vector(keys, count, pivot, [&](auto vector) {
+      lower_end = L::append(lower_end, vector, L::less(vector, L::all(pivot)));
+      upper_end = L::append(upper_end, vector, L::less(L::all(pivot), vector));
     });
     const int64_t below = lower_end - lower, up_to = count - (upper_end - upper);
     if (static_cast<uint64_t>(rank - below) < static_cast<uint64_t>(up_to - below)) {
@@ -108,19 +142,43 @@ RankedKey<Key> find_rank(const Key* keys, int64_t count, int64_t rank, Key* lowe
 }
 
 template <class Key>
-void ranks(const Key* keys, int count, Key* found) {
-  using L = Lanes<Key>;
-  for (int first = 0; first < count; first += L::kCount) {
-    const auto own = L::load(keys + first), position = L::rising() + first;
-    const int end = first + L::kCount < count ? first + L::kCount : count;
-    auto rank = L::all(first);  // a true comparison is -1
-    for (int i = 0; i < first; ++i) rank += own < L::all(keys[i]);
-    for (int i = first; i < end; ++i) {
-      rank -= (L::all(keys[i]) < own) | ((L::all(keys[i]) == own) & (L::all(i) < position));
-    }
-    for (int i = end; i < count; ++i) rank -= L::all(keys[i]) < own;
-    L::store(found + first, rank);
+struct Bracket {
+  Key low, high;
+};
+
+// Two keys between which `rank` mostly lies, with about a third of all keys.
+template <class Key>
+Bracket<Key> guess_bracket(const Key* keys, int64_t count, int64_t rank) {
+  constexpr int kSamples = 32, kReach = 5;
+  Key samples[kSamples], places[kSamples], sorted[kSamples];
+  const int64_t step = count / kSamples;
+  for (uint32_t i = 0; i < kSamples; ++i) {
+    samples[i] = keys[i * step + ((i + 1) * 0x9e3779b1u * step >> 32)];
   }
+  ranks(samples, kSamples, places);
+  for (int i = 0; i < kSamples; ++i) sorted[places[i]] = samples[i];
+  const int middle = rank * kSamples / count;
+  return {middle < kReach ? ~kGreatest<Key> : sorted[middle - kReach],
+          middle + kReach < kSamples ? sorted[middle + kReach] : kGreatest<Key>};
+}
+
+// Sifting drops keys faster than quickselect does, while they are enough to repay a sample.
+template <class Key>
+RankedKey<Key> find_rank(const Key* keys, int64_t count, int64_t rank, Key* spare, Key* other) {
+  constexpr int kMany = 768;
+  int64_t skipped = 0;
+  while (count >= kMany) {
+    const auto [low, high] = guess_bracket(keys, count, rank - skipped);
+    Key* const inside = keys == spare ? other : spare;
+    BracketCounts counts{skipped, skipped, skipped, skipped};
+    const int64_t kept = sift(keys, count, low, high, counts, inside) - inside;
+    if (rank < counts.below_low || rank >= counts.up_to_high) break;
+    if (rank < counts.up_to_low) return {low, counts.below_low};
+    if (rank >= counts.below_high) return {high, counts.below_high};
+    keys = inside, count = kept, skipped = counts.up_to_low;
+  }
+  const RankedKey<Key> found = quickselect(keys, count, rank - skipped, spare, other);
+  return {found.key, skipped + found.less};
 }
 
 template <class Key>
@@ -134,30 +192,21 @@ Key least_above(const Key* keys, int count, Key bound) {
 }
 
 template <class Key>
-Key* sift(const Key* keys, int64_t count, Key low, Key high, BracketCounts& counts, Key* inside) {
-  using L = Lanes<Key>;
-  BracketCounts sums = counts;
-  for_each_vector(keys, count, [&](int64_t, auto vector, unsigned used) {
-    const unsigned above_low = L::less(L::all(low), vector) & used;
-    const unsigned below_high = L::less(vector, L::all(high)) & used;
-    sums.below_low += L::count(L::less(vector, L::all(low)) & used);
-    sums.up_to_low += L::count(used ^ above_low);
-    sums.below_high += L::count(below_high);
-    sums.up_to_high += L::count(~L::less(L::all(high), vector) & used);
-    inside = L::append(inside, vector, above_low & below_high);
-  });
-  counts = sums;
-  return inside;
-}
-
-template <class Key>
 int positions(const Key* keys, int count, Key low, Key high, Key* found) {
   using L = Lanes<Key>;
+  using Unsigned = std::make_unsigned_t<Key>;
+  using Words = Vectors<Unsigned>;
+  // Subtracting wraps the keys in the range round to the least, so one comparison finds them.
+  const Unsigned origin = static_cast<Unsigned>(low) + kGreatest<Key> + 1;
+  const auto last = L::all(high - origin);
   Key* end = found;
-  for_each_vector(keys, count, [&](Key at, auto vector, unsigned used) {
-    const unsigned outside = L::less(vector, L::all(low)) | L::less(L::all(high), vector);
-    end = L::append(end, L::rising() + at, used & ~outside);
-  });
+  const auto note = [&](int at, unsigned used) {
+    const auto shifted = typename L::Vector(typename Words::Vector(L::load(keys + at)) - origin);
+    end = L::append(end, L::rising() + at, used & ~L::less(last, shifted));
+  };
+  int at = 0;
+  for (; at + L::kCount < count; at += L::kCount) note(at, L::first(L::kCount));
+  note(at, L::first(count - at));
   return end - found;
 }
 

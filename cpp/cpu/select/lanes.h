@@ -51,6 +51,17 @@ struct Lanes : Vectors<Key> {
 #endif
   }
 
+  // The bit mask of the lanes where a < b < c.
+  static unsigned between(Vector a, Vector b, Vector c) {
+    return less((a < b) & (b < c), Vector{});
+  }
+
+  static int64_t sum(Vector vector) {
+    Key total = 0;
+    for (int i = 0; i < kCount; ++i) total += vector[i];
+    return total;
+  }
+
   static int count(unsigned mask) {
     // SSE2 has no instruction for it, and four lanes fit into a table of nibbles.
     return kCount <= 4 ? 0x4332322132212110 >> 4 * mask & 15 : __builtin_popcount(mask);

@@ -23,7 +23,8 @@ class LongRow {
 
   void select() {
     const Wanted wanted = selection_.wanted(number_);
-    choose_bracket(wanted.pivot);
+    const bool few_lie_before_high = choose_bracket(wanted.pivot);
+    if (selection_.is_top_k() && few_lie_before_high && write_top_k_before_high()) return;
     sift();
     if (census_.has(0)) {
       // If the sample misled, the side that it missed becomes the bracket.
@@ -72,7 +73,8 @@ class LongRow {
     }
   }
 
-  void choose_bracket(int64_t rank) {
+  // Returns whether a small share of the row lies before `high_`, and likely the rank with it.
+  bool choose_bracket(int64_t rank) {
     const int64_t length = selection_.length;
     const int samples = std::pow(length, 2. / 3) / 4;
     const auto keys = make_keys<Key>(samples), spare = make_keys<Key>(samples),
@@ -87,13 +89,16 @@ class LongRow {
     }
     const SampleWindow window(samples, std::min(1.f, 1.f * rank / length),
                               selection_.sample_margin);
-    const auto key_at = [&](float place) {
-      if (place < 0 || place >= samples)
-        return place < 0 ? Row<Bits>::kLeast : Row<Bits>::kGreatest;
-      return kernels_.find_rank(keys.get(), samples, place, spare.get(), other.get()).key;
+    const auto sample_at = [&](float place) -> RankedKey<Key> {
+      if (place < 0) return {Row<Bits>::kLeast, 0};
+      if (place >= samples) return {Row<Bits>::kGreatest, samples};
+      return kernels_.find_rank(keys.get(), samples, place, spare.get(), other.get());
     };
-    low_ = key_at(std::floor(window.low));
-    high_ = key_at(std::ceil(window.high));
+    const RankedKey<Key> high = sample_at(std::ceil(window.high));
+    low_ = sample_at(std::floor(window.low)).key;
+    high_ = high.key;
+    constexpr int kSmallShare = 16;
+    return high.less * kSmallShare <= samples && 2 * (high.less - 1) * length >= 3 * rank * samples;
   }
 
   void sift() {
@@ -159,6 +164,36 @@ class LongRow {
       return (index = row_.find_tie(first, count, keys, found.key, ties)) < 0;
     });
     return index;
+  }
+
+  // Takes one pass in place of two. Returns false if there are too few such elements.
+  bool write_top_k_before_high() const {
+    std::vector<std::vector<Winner>> by_piece(pieces_.size());
+    workers_.for_each(pieces_.size(), [&](int64_t piece) {
+      Winner found[kChunk];
+      Census ignored;
+      for_each_chunk(piece, ignored, [&](int64_t first, int count, const Key* keys) {
+        int64_t ties = 0;
+        Winner* end = row_.collect(first, count, keys, high_, ties, found);
+        by_piece[piece].insert(by_piece[piece].end(), found, end);
+        return true;
+      });
+    });
+    std::vector<Winner> all;
+    for (const auto& some : by_piece) all.insert(all.end(), some.begin(), some.end());
+    if (std::ssize(all) < selection_.k) return false;
+
+    const auto keys = make_keys<Key>(all.size()), spare = make_keys<Key>(all.size());
+    std::ranges::transform(all, keys.get(), &Winner::key);
+    const RankedKey<Key> last =
+        kernels_.find_rank(keys.get(), all.size(), selection_.k - 1, keys.get(), spare.get());
+    int64_t ties = selection_.k - last.less;
+    Winner* end = all.data();
+    for (const Winner winner : all) {
+      if (winner.key < last.key || (winner.key == last.key && ties-- > 0)) *end++ = winner;
+    }
+    write_winners<Bits>(selection_, number_, all.data(), selection_.k);
+    return true;
   }
 
   void write_top_k() const {

@@ -74,6 +74,7 @@ class Row {
   void read(int64_t first, int count, Key* keys, Census& census) const {
     if (stride_ == 1) {
       convert(elements_ + first, count, keys);
+      prefetch_after(elements_ + first + count);
     } else {
       gather(count, [&](int i) { return first + i; }, keys);
     }
@@ -116,6 +117,14 @@ class Row {
   }
 
  private:
+  // Memory would lie idle while a chunk's keys are compared.
+  static void prefetch_after(const Bits* end) {
+    constexpr int kLines = 16, kLineBytes = 64;
+    for (int line = 0; line < kLines; ++line) {
+      __builtin_prefetch(reinterpret_cast<const char*>(end) + line * kLineBytes);
+    }
+  }
+
   void convert(const Bits* elements, int count, Key* keys) const {
     kernels_.to_keys(elements, count, selection_.x.dtype, sizeof(Bits), selection_.largest, keys);
   }

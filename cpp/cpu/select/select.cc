@@ -6,7 +6,7 @@
 namespace jax_prune::cpu {
 namespace {
 
-// Up to this length a row's keys stay in the cache, and quickselect on all of them beats sampling.
+// Up to this length a row's keys stay in the cache, and are all converted at once.
 constexpr int kMaxShortLength = 16384;
 // Up to this one, ranking every key is faster still.
 constexpr int kMaxTinyLength = 24;
