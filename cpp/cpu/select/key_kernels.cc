@@ -106,6 +106,20 @@ void ranks(const Key* keys, int count, Key* found) {
   }
 }
 
+template <class Key>
+void ranks_in_columns(const Key (*keys)[kTableColumns], int rows, Key (*found)[kTableColumns]) {
+  using L = Lanes<Key>;
+  for (int column = 0; column < kTableColumns; column += L::kCount) {
+    for (int row = 0; row < rows; ++row) {
+      const auto own = L::load(keys[row] + column);
+      auto rank = L::all(row);
+      for (int i = 0; i < row; ++i) rank += own < L::load(keys[i] + column);
+      for (int i = row + 1; i < rows; ++i) rank -= L::load(keys[i] + column) < own;
+      L::store(found[row] + column, rank);
+    }
+  }
+}
+
 // Quickselect. Keys equal to the pivot are counted and dropped, so ties only make it faster.
 template <class Key>
 RankedKey<Key> quickselect(const Key* keys, int64_t count, int64_t rank, Key* lower, Key* upper) {
@@ -211,8 +225,9 @@ int positions(const Key* keys, int count, Key low, Key high, Key* found) {
 }
 
 template <class Key>
-constexpr KeyKernels<Key> kKernels = {to_keys<Key>,     find_rank<Key>, ranks<Key>,
-                                      least_above<Key>, sift<Key>,      positions<Key>};
+constexpr KeyKernels<Key> kKernels = {to_keys<Key>,          find_rank<Key>,   ranks<Key>,
+                                      ranks_in_columns<Key>, least_above<Key>, sift<Key>,
+                                      positions<Key>};
 
 }  // namespace
 

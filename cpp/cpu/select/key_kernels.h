@@ -8,6 +8,7 @@ namespace jax_prune::cpu {
 
 // Every array of keys or positions needs so many more places: kernels move whole vectors.
 constexpr int kKeyPadding = 32;
+constexpr int kTableColumns = 32;
 
 template <class Key>
 struct RankedKey {
@@ -32,6 +33,9 @@ struct KeyKernels {
 
   // Stores the rank of each of a few keys. Equal keys keep their order.
   void (*ranks)(const Key* keys, int count, Key* ranks);
+
+  // The same for each column of a table.
+  void (*ranks_in_columns)(const Key (*keys)[kTableColumns], int rows, Key (*ranks)[kTableColumns]);
 
   // The least key above `bound`, or the greatest that there can be.
   Key (*least_above)(const Key* keys, int count, Key bound);

@@ -74,7 +74,7 @@ class Row {
   void read(int64_t first, int count, Key* keys, Census& census) const {
     if (stride_ == 1) {
       convert(elements_ + first, count, keys);
-      prefetch_after(elements_ + first + count);
+      if (count == kChunk) prefetch_after(elements_ + first + count);
     } else {
       gather(count, [&](int i) { return first + i; }, keys);
     }

@@ -70,23 +70,7 @@ class ShortRows {
     for (int first = 0; first < length_; first += kChunk) {
       row.read(first, chunk_at(first), keys_ + first, census);
     }
-    if (length_ <= kMaxTinyLength && census.has(length_ - 1) &&
-        selection_.goal != Goal::kTopByIndex) {
-      return write_in_order(number);
-    }
     selection_.is_top_k() ? write_top_k(row, number, census) : write_ranks(row, number, census);
-  }
-
-  void write_in_order(int64_t number) const {
-    Key ranks[kMaxTinyLength + kKeyPadding];
-    uint32_t order[kMaxTinyLength];
-    kernels_.ranks(keys_, length_, ranks);
-    for (int i = 0; i < length_; ++i) order[ranks[i]] = i;
-    const Results<Bits> results(selection_, number);
-    const int64_t first = selection_.wanted(number).first;
-    for (uint32_t place = 0; place < selection_.width(); ++place) {
-      first + place < length_ ? results.put(place, order[first + place]) : results.fill(place);
-    }
   }
 
   void write_top_k(const Row<Bits>& row, int64_t number, const Census& census) {
@@ -126,6 +110,42 @@ class ShortRows {
   std::vector<typename Row<Bits>::Winner> winners_;
 };
 
+// Puts each row in order, with a lane for each row.
+template <class Bits>
+void select_tiny_rows(const Selection& selection, int64_t first_row, int64_t end_row) {
+  using Key = typename Row<Bits>::Key;
+  const KeyKernels<Key>& kernels = key_kernels<Key>();
+  const int64_t length = selection.length, stride = selection.x.stride[0];
+  Bits elements[kMaxTinyLength][kTableColumns] = {};
+  Key keys[kMaxTinyLength][kTableColumns], ranks[kMaxTinyLength][kTableColumns];
+  for (int64_t first = first_row; first < end_row; first += kTableColumns) {
+    const int rows = std::min<int64_t>(kTableColumns, end_row - first);
+    for (int row = 0; row < rows; ++row) {
+      const Bits* x = selection.x.example<Bits>(first + row);
+      for (int i = 0; i < length; ++i) elements[i][row] = x[i * stride];
+    }
+    kernels.to_keys(elements, length * kTableColumns, selection.x.dtype, sizeof(Bits),
+                    selection.largest, reinterpret_cast<Key*>(keys));
+    kernels.ranks_in_columns(keys, length, ranks);
+    for (int row = 0; row < rows; ++row) {
+      uint32_t order[kMaxTinyLength];
+      for (int i = 0; i < length; ++i) order[ranks[i][row]] = i;
+      const bool is_spoilt =
+          selection.is_spoilt_by_nan() && keys[order[length - 1]][row] == Row<Bits>::kGreatest;
+      const Results<Bits> results(selection, first + row);
+      int64_t rank = is_spoilt ? length : selection.wanted(first + row).first;
+      for (uint32_t place = 0; place < selection.width(); ++place, ++rank) {
+        rank < length ? results.put(place, order[rank]) : results.fill(place);
+      }
+    }
+  }
+}
+
+bool has_tiny_rows(const Selection& selection) {
+  return selection.length > 0 && selection.length <= kMaxTinyLength && !selection.where &&
+         selection.goal != Goal::kTopByIndex;
+}
+
 }  // namespace
 
 void select(const Selection& selection, const Workers& workers) {
@@ -135,9 +155,9 @@ void select(const Selection& selection, const Workers& workers) {
     if (selection.length <= kMaxShortLength) {
       const int64_t task_rows = round_up(ceil_div(kTaskElements, selection.length + 32),
                                          selection.x.stride[0] > 1 ? 16 : 1);
-      workers.for_each(ceil_div(selection.rows, task_rows), [&](int64_t task) {
-        ShortRows<Bits>(selection).select(task * task_rows,
-                                          std::min((task + 1) * task_rows, selection.rows));
+      workers.for_each_range(selection.rows, task_rows, [&](int64_t first, int64_t end) {
+        has_tiny_rows(selection) ? select_tiny_rows<Bits>(selection, first, end)
+                                 : ShortRows<Bits>(selection).select(first, end);
       });
       return;
     }
