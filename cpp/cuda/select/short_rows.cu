@@ -1,5 +1,4 @@
 // Short rows: a few lanes hold a row in registers and sort its keys, whatever the data.
-#include "cuda/common/scan.cuh"
 #include "cuda/select/bitonic.cuh"
 #include "cuda/select/plan.h"
 #include "cuda/select/tiles.cuh"
