@@ -9,32 +9,51 @@
 namespace jax_prune::cpu {
 namespace {
 
+// Stores `sums` plus the terms, for `kVectors` vectors from the lane `first` on, in `to`.
+template <class Format, bool kMasked, int kLanes, int kVectors, class S>
+[[gnu::always_inline]] inline void add_strip(const Term<S>* terms, int count, int64_t width,
+                                             int64_t first, const S* sums, S* to) {
+  using V = Vectors<S, kLanes * sizeof(S)>;
+  using Words = Vectors<WordFor<S>, kLanes * sizeof(S)>;
+  constexpr int kLineLanes = 64 / sizeof(typename Format::Stored);
+  typename V::Vector totals[kVectors] = {};
+  for (const Term<S>* term = terms; term != terms + count; ++term) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const int64_t lane = first + v * kLanes;
+      const auto* stored = static_cast<const typename Format::Stored*>(term->row) + lane;
+      // The next call's rows, if they lie end to end.
+      if (v * kLanes % kLineLanes == 0) __builtin_prefetch(stored + count * width);
+      auto row = load_widened<Format, S, kLanes>(stored);
+      if constexpr (kMasked) {
+        const auto* mask = reinterpret_cast<const uint8_t*>(term->mask) + lane;
+        if (v == 0) __builtin_prefetch(mask + count * width);
+        row = Words::load_extended(mask) != 0 ? row : V::all(0);
+      }
+      totals[v] += row * term->factor;
+    }
+  }
+  UNROLLED for (int v = 0; v < kVectors; ++v) {
+    V::store(to + v * kLanes, V::load(sums + first + v * kLanes) + totals[v]);
+  }
+}
+
 template <class Format, bool kMasked, class S, int kLanes = Vectors<S>::kCount>
 void add_rows(const Term<S>* terms, int count, int64_t width, S* sums) {
   if constexpr (kLanes > 1) {
     if (width < kLanes) return add_rows<Format, kMasked, S, kLanes / 2>(terms, count, width, sums);
   }
-  using V = Vectors<S, kLanes * sizeof(S)>;
-  using Words = Vectors<WordFor<S>, kLanes * sizeof(S)>;
-  const auto new_sums = [=](int64_t first) {
-    typename V::Vector total = {};
-    for (const Term<S>* term = terms; term != terms + count; ++term) {
-      const auto* stored = static_cast<const typename Format::Stored*>(term->row) + first;
-      __builtin_prefetch(stored + count * width);  // the next call's rows, if they lie end to end
-      auto row = load_widened<Format, S, kLanes>(stored);
-      if constexpr (kMasked) {
-        const auto* mask = reinterpret_cast<const uint8_t*>(term->mask) + first;
-        row = Words::load_extended(mask) != 0 ? row : V::all(0);
-      }
-      total += row * term->factor;
-    }
-    return V::load(sums + first) + total;
-  };
-  // The last vector overlaps the one before it.
-  const auto last = new_sums(width - kLanes);
-  for (int64_t first = 0; first + kLanes < width; first += kLanes)
-    V::store(sums + first, new_sums(first));
-  V::store(sums + width - kLanes, last);
+  constexpr int kWide = 4;
+  // A last, partial vector overlaps the one before it, so it reads the sums first.
+  const bool has_rest = width % kLanes != 0;
+  S last[kLanes];
+  if (has_rest)
+    add_strip<Format, kMasked, kLanes, 1>(terms, count, width, width - kLanes, sums, last);
+  int64_t first = 0;
+  for (; first + kWide * kLanes <= width; first += kWide * kLanes)
+    add_strip<Format, kMasked, kLanes, kWide>(terms, count, width, first, sums, sums + first);
+  for (; first + kLanes <= width; first += kLanes)
+    add_strip<Format, kMasked, kLanes, 1>(terms, count, width, first, sums, sums + first);
+  if (has_rest) std::memcpy(sums + width - kLanes, last, sizeof(last));
 }
 
 template <class S>
