@@ -121,11 +121,13 @@ def _unused_tiles(
 
 
 def _unused_for_weights(platform: str, **arguments: Any) -> tuple[str, ...]:
-    """Short rows do not repay the launch of a tile kernel."""
+    """Short rows do not repay tiles."""
     pairs, queries = (arguments[name].shape[0] for name in ("indices", "query"))
-    if platform != "cuda" or pairs < 32 * queries:
-        return _ALL_TILES
-    return _unused_tiles(platform, **arguments)
+    return _ALL_TILES if pairs < 32 * queries else _unused_tiles(platform, **arguments)
+
+
+def _unused_for_weights_gradient(platform: str, **arguments: Any) -> tuple[str, ...]:
+    return _ALL_TILES if platform == "cpu" else _unused_for_weights(platform, **arguments)
 
 
 def _has_room_for_all_tiles(**operands: Any) -> dict[str, bool]:
@@ -204,7 +206,7 @@ sparse_attention_weights_op = define(
     ),
     gradient_kernel=_kernel(
         sums=("d_key",),
-        ignores=_unused_for_weights,
+        ignores=_unused_for_weights_gradient,
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
     ),

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "cpu/attention/window.h"
@@ -72,34 +73,40 @@ void attend(const Attention& a, const AttentionResults& results, const Workers& 
 
 template <class S>
 void weigh(const Attention& a, const Tensor& results, const Workers& workers) {
-  require(!a.rows.tile_ends, "the weights follow the entries of rows, and take no tiles");
   const Pass pass = row_pass(a, {a.query, a.key, {}}, {});
   for_each_window<S>(pass, workers, [&](Window<S>& window, int64_t example) {
     const Block<S>& block = window.block;
-    const Span entries = a.rows.entries_of(example, window.rows);
-    // Each weight is relative to its row's peak at the time.
-    struct Provisional {
-      S weight = 0, peak = 0;
-      int owner = -1;
+    const Span all = a.rows.entries_of(example, window.rows);
+    // A run's weights are relative to its row's peak at the time.
+    struct Run {
+      Span places;
+      int owner;
+      S peak;
     };
-    std::vector<Provisional> pairs(entries.size());
-    take_softmax(window, example, [&] {
-      for (int lane = 0; lane < window.used_lanes(); ++lane) {
-        const uint32_t place = window.entries[lane] - entries.begin;
-        const int owner = window.owner_of(lane);
-        if (place < pairs.size()) pairs[place] = {block.weights[lane], block.peaks[owner], owner};
+    std::vector<Run> runs;
+    constexpr S kMasked = -1;
+    std::vector<S> weights(all.size(), kMasked);
+    const auto note_pair = [&](uint32_t entry, int cell) {
+      if (entry - all.begin < all.size()) weights[entry - all.begin] = block.weights[cell];
+    };
+    const auto note_run = [&](int owner, Span entries) {
+      const Span places =
+          Span::within(entries.begin - all.begin, entries.end - all.begin, all.size());
+      if (places.size()) runs.push_back({places, owner, block.peaks[owner]});
+    };
+    take_softmax(window, example, [&] { window.for_each_pair(note_pair, note_run); });
+    for (const auto [places, owner, peak] : runs) {
+      const S rise = block.peaks[owner] - peak;
+      const S factor = (rise == 0 ? 1 : std::exp2(-rise)) / block.totals[owner];
+      for (S& weight : std::span(weights).subspan(places.begin, places.size())) {
+        weight *= weight == kMasked ? 1 : factor;
       }
-    });
-    std::vector<S> weights(pairs.size());
-    std::ranges::transform(pairs, weights.begin(), [&](const Provisional& pair) -> S {
-      if (pair.owner < 0) return 0;
-      const S rise = block.peaks[pair.owner] - pair.peak;
-      return (rise == 0 ? pair.weight : pair.weight * std::exp2(-rise)) / block.totals[pair.owner];
-    });
-    Tokens all = tokens_of(results, example);
-    all.dim = weights.size();  // as one long token
+    }
+    for (S& weight : weights) weight = weight == kMasked ? 0 : weight;
+    Tokens to = tokens_of(results, example);
+    to.dim = weights.size();  // as one long token
     const S factor = 1;
-    window.kernels.store(weights.data(), 0, &factor, all, {entries.begin, entries.begin + 1});
+    window.kernels.store(weights.data(), 0, &factor, to, {all.begin, all.begin + 1});
   });
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <numeric>
 #include <utility>
+#include <vector>
 
 #include "cpu/attention/bitmap.h"
 #include "cpu/attention/block.h"
@@ -46,8 +47,7 @@ class Window {
       for_instruction_set([](auto set) { return block_kernels_for<S, set()>(); });
   Block<S> block = {};
   Span rows = {};
-  // The token of each of the block's partners and, in a list, its entry of the pattern.
-  uint32_t partners[kTileSide], entries[kTileSide];
+  uint32_t partners[kTileSide];  // the token of each of the block's partners
 
   explicit Window(const Pass& pass) : pass_(pass) {
     block.scale = pass.attention.scale * kLog2E;
@@ -75,7 +75,11 @@ class Window {
       side.partners = tokens_of(side.operands.partners, example);
     }
     block.runs = 0;
+    indices_ = pattern.indices.example<uint32_t>(example);
     if (block.is_tile) {
+      for (uint32_t row = rows.begin; row < rows.end; ++row) {
+        unvisited_[row - rows.begin] = pattern.entries_of(example, {row, row + 1});
+      }
       give_each_owner_a_run();
       for (Side& side : sides_) {
         if (!side.operands.owners) continue;
@@ -89,6 +93,20 @@ class Window {
       if (!block.is_tile) block.runs = 0;
     };
     pass_.is_transposed ? walk_pairs<true>(example, flush) : walk_pairs<false>(example, flush);
+  }
+
+  // Calls `visit_pair(entry of the pattern, cell)` for the block's pairs, and after those of a run
+  // `visit_run(owner, the entries among which they lie)`. Every block of a walk needs it, or none.
+  void for_each_pair(auto visit_pair, auto visit_run) {
+    if (block.is_tile) {
+      line_of_.resize(pass_.scoring.partners.size[0]);
+      for (int line = 0; line < block.lines; ++line) line_of_[partners[line]] = line;
+    }
+    for (int run = 0; run < block.runs; ++run) {
+      const Span entries =
+          block.is_tile ? visit_lane(run, visit_pair) : visit_list(run, visit_pair);
+      visit_run(block.owner_of_run[run], entries);
+    }
   }
 
   // The dot product of each owner of `mixing` with the same token of `others`.
@@ -225,22 +243,42 @@ class Window {
         }
       }
     } else {
-      const uint32_t* indices = pattern.indices.example<uint32_t>(example);
       for (; present; present &= present - 1) {
         const uint32_t owner = std::countr_zero(present), row = rows.begin + owner;
         const Span own = pattern.entries_of(example, {row, row + 1});
         bool has_run = false;
         for (uint32_t entry = own.begin; entry < own.end; ++entry) {
-          const uint32_t partner = indices[entry];
+          const uint32_t partner = indices_[entry];
           if (!exists(!kTransposed, partner) || !has_pair(row, partner)) continue;
           if (!std::exchange(has_run, true) || count == 0) begin_run(owner, count);
           block.run_of_lane[count] = block.runs - 1;
-          entries[count] = entry;
+          entries_[count] = entry;
           add(partner);
         }
       }
     }
     if (count) flush(count);
+  }
+
+  Span visit_list(int run, auto visit) const {
+    const int begin = block.run_starts[run], end = block.run_starts[run + 1];
+    for (int lane = begin; lane < end; ++lane) visit(entries_[lane], lane);
+    return {entries_[begin], entries_[end - 1] + 1};
+  }
+
+  // A partner that the masks drop has no line, so `line_of_` is out of date for it.
+  Span visit_lane(int owner, auto visit) {
+    const auto [begin, end] = unvisited_[owner];
+    const uint32_t lines = block.lines, last = partners[lines - 1];
+    uint32_t entry = begin;
+    for (; entry < end && indices_[entry] <= last; ++entry) {
+      const uint32_t line = line_of_[indices_[entry]];
+      if (line < lines && partners[line] == indices_[entry] && block.visible[line] >> owner & 1) {
+        visit(entry, line * kTileSide + owner);
+      }
+    }
+    unvisited_[owner].begin = entry;
+    return {begin, entry};
   }
 
   void begin_run(int owner, int lane) {
@@ -281,6 +319,10 @@ class Window {
   const Groups examples_ = Groups::singles(pass_.attention.examples);
   Side sides_[2] = {{pass_.scoring, block.scoring}, {pass_.mixing, block.mixing}};
   uint32_t window_ = 0;
+  const uint32_t* indices_ = nullptr;
+  uint32_t entries_[kTileSide];         // in a list, of each lane
+  Span unvisited_[kTileSide];           // in tiles, each owner's entries that later blocks hold
+  std::vector<uint8_t> line_of_;        // in a tile, of each partner
   uint64_t paired_ = 0, in_tiles_ = 0;  // the owners that have had a pair, and a lane in a tile
 };
 
