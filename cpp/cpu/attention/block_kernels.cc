@@ -105,7 +105,7 @@ void store(const S* from, int width, const S* factors, const Tokens& to, Span ch
 }
 
 // Wider vectors speed up tiles, and hardly lists.
-constexpr int kTileCost = 32768 / kVectorBytes;
+constexpr int kTileCost = 256 + 16384 / kVectorBytes;
 
 template <class S>
 constexpr BlockKernels<S> kKernels = {
