@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from benchmarks.agreement import as_arrays, error_between
-from benchmarks.case import Peer, Workload, jitted
+from benchmarks.case import Case, Peer, Workload, jitted
 from benchmarks.machine import on_gpu
 from benchmarks.timing import Call, Timing, measure, measure_in_turns
 
@@ -54,32 +54,15 @@ def run(workload: Workload, options: Options) -> Row:
         row.errors.append(f"ours failed: {summarise(error)}")
         return row
 
-    ours = as_arrays(result)
-    close: dict[str, Call] = {}
-    is_xla_form = False
     peers = [peer for peer in case.peers if peer.library in options.libraries]
+    is_xla_form = False
     if options.xla_form:
         portable = jitted(case.ours, *case.inputs, implementation="xla")
         is_xla_form = _program(portable) == _program(call)  # a second timing would only add noise
         if not is_xla_form:
             peers.insert(0, Peer(XLA_FORM, "jax", lambda: portable, same_ties=case.same_ties))
-    for peer in peers:
-        try:
-            their_call = peer.prepare()
-            us, theirs = _run_peer(peer, their_call)
-        except Exception as error:  # peers run out of memory, or refuse a shape or a dtype
-            row.others_us[peer.name] = None
-            print(f"{workload.label}: {peer.name} failed: {summarise(error)}", file=sys.stderr)
-            continue
-        row.others_us[peer.name] = us
-        if not on_gpu() and us < _CLOSE_RATIO * row.ours.us:
-            close[peer.name] = their_call
-        del their_call  # it may hold gigabytes
-        if not peer.same_result:
-            continue
-        gap = error_between(ours, theirs, None if peer.same_ties else case.digest, case.inputs)
-        if not gap <= case.tolerance:
-            row.errors.append(f"differs from {peer.name} by {gap:.2g} > {case.tolerance:.2g}")
+    ours = as_arrays(result)
+    close = {peer.name: kept for peer in peers if (kept := _compare(row, case, ours, peer))}
     if close:
         ours_us, *theirs_us = measure_in_turns([call, *close.values()])
         row.ours = Timing(ours_us)
@@ -87,6 +70,23 @@ def run(workload: Workload, options: Options) -> Row:
     if is_xla_form:
         row.others_us[XLA_FORM] = row.ours.us
     return row
+
+
+def _compare(row: Row, case: Case, ours: list[Array], peer: Peer) -> Call | None:
+    """Times and checks a peer. Returns its call only if it is to be timed again."""
+    try:
+        call = peer.prepare()
+        us, theirs = _run_peer(peer, call)
+    except Exception as error:  # peers run out of memory, or refuse a shape or a dtype
+        row.others_us[peer.name] = None
+        print(f"{row.workload.label}: {peer.name} failed: {summarise(error)}", file=sys.stderr)
+        return None
+    row.others_us[peer.name] = us
+    if peer.same_result:
+        gap = error_between(ours, theirs, None if peer.same_ties else case.digest, case.inputs)
+        if not gap <= case.tolerance:
+            row.errors.append(f"differs from {peer.name} by {gap:.2g} > {case.tolerance:.2g}")
+    return call if not on_gpu() and us < _CLOSE_RATIO * row.ours.us else None
 
 
 def summarise(error: Exception) -> str:
