@@ -14,7 +14,7 @@ import pytest
 import jax_prune as jp
 from tests import references, test_merging, test_qk_scores, test_selection
 from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
-from tests.test_attention import check, draw, pattern_of
+from tests.test_attention import check, check_weights, draw, pattern_of
 
 QUERIES, KEYS = 251, 245
 NATIVE = {"implementation": "native", "precision": "highest"}
@@ -79,6 +79,26 @@ def test_attention_masks_tiles(rng, mixed, has_mask):
     options |= {"query_offset": offset, "scale": -0.3, **NATIVE}
     allowed = allowed & mask if has_mask else allowed
     check(arrays, pattern_of(mixed), allowed, poisoned, roundings=16, **options)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [*((dtype, 40) for dtype in FLOATS), (np.float32, 5)])
+def test_attention_weights_in_tiles_and_lists(rng, mixed, dtype, dim):
+    key_mask, query_mask = rng.random(KEYS) < 0.8, rng.random(QUERIES) < 0.8
+    mask = rng.random((QUERIES, KEYS)) < 0.8
+    allowed = mixed & mask & key_mask & query_mask[:, None] & np.tri(QUERIES, KEYS, 90, bool)
+    query, key = draw(rng, QUERIES, KEYS, dims=(dim, 1), batch=(), dtype=dtype)[:2]
+    arrays = query, key, normal(rng, (query.shape[1], QUERIES, KEYS), dtype)
+    paddings = query_mask[:, None, None], key_mask[:, None, None], allowed
+    poisoned = [np.where(m, x, dtype(np.nan)) for x, m in zip(arrays, paddings, strict=True)]
+    options = {"key_mask": key_mask, "query_mask": query_mask, "mask": mask, "is_causal": True}
+    check_weights(arrays, mixed, allowed, poisoned, query_offset=90, **options, **NATIVE)
+
+
+@pytest.mark.parametrize("wanted", range(2))
+def test_attention_weights_give_one_gradient_alone(rng, mixed, wanted):
+    pattern, inputs = pattern_of(mixed), draw(rng, QUERIES, KEYS, batch=())[:2]
+    loss = lambda *x: jp.sparse_attention_weights(*x, pattern, **NATIVE).std()
+    assert_same_bits(jax.grad(loss, wanted)(*inputs), jax.grad(loss, (0, 1))(*inputs)[wanted])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -172,7 +192,7 @@ def test_a_head_scores_alike_alone_and_in_a_batch(rng):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_vectors_sum_rows_of_every_width(rng, dtype):
-    for keys in (1, 3, 7, 13, 35):
+    for keys in (1, 3, 7, 13, 35, 64, 157):
         mask = rng.random((2, 20, keys)) < 0.7
         weights = np.where(mask, rng.random(mask.shape), np.nan).astype(dtype)
         found = jp.token_scores(weights, mask=mask, implementation="native")

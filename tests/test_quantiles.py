@@ -60,6 +60,14 @@ def test_where_gives_the_nan_forms(rng, length, implementation):
     assert np.isnan(found[:, 3]).all()
 
 
+@every
+def test_only_a_nan_that_where_leaves_spoils_a_row(implementation):
+    x = np.tile(np.float32([4, np.nan, 1, 2]), (4, 1))
+    where = [[1, 0, 1, 1], [1, 1, 1, 0], [0, 0, 0, 0], [1, 0, 0, 1]]
+    found = jp.median(x, 1, where=where, implementation=implementation)
+    np.testing.assert_array_equal(found, [2, np.nan, np.nan, 3])
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, np.bool_, np.int8, np.uint32, np.int64])
 def test_dtypes_are_those_of_jax(dtype):
     x = np.array([0, 1, 1, 0]).astype(dtype)

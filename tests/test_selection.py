@@ -16,7 +16,7 @@ from tests.support import FLOATS, assert_same_bits, implementations, normal, wid
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 ONE_OF_EACH_WIDTH = [np.int8, jnp.bfloat16, np.float32, np.float64]
 # Both sides of each switch between kernels, and of each change in lanes or threads.
-LENGTHS = [1, 2, 13, 16, 17, 24, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
+LENGTHS = [1, 2, 12, 13, 16, 17, 24, 25, 32, 33, 64, 65, 127, 128, 253, 256, 257, 509, 512, 513]
 LENGTHS += [767, 768, 1021, 1024, 1025, 4096]
 LENGTHS += [4097, 9217, 16384, 16385, 32768, 32769, 70001, 2**19, 2**19 + 1]
 every = implementations("kthvalue")
@@ -75,6 +75,18 @@ def test_every_length(length, rows, implementation):
     check_kthvalue(x, min(length, 5), largest=True, implementation=implementation)
     check_top_k(x, min(length, 8), implementation=implementation)
     check_top_k(x, (length + 2) // 3, order="index", implementation=implementation)
+
+
+@every
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize("length", [5, 12, 13])
+def test_where_in_tiny_rows(rng, dtype, length, implementation):
+    x = np.tile(hard_rows(rng, length, dtype), (7, 1))
+    options = {"where": rng.random(x.shape) < rng.random((len(x), 1))}
+    options["implementation"] = implementation
+    for largest in (False, True):
+        check_kthvalue(x, rng.integers(1, length + 1, len(x)), largest=largest, **options)
+        check_top_k(x, 4, largest=largest, **options)
 
 
 @every

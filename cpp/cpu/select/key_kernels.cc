@@ -71,6 +71,7 @@ Key* sift(const Key* keys, int64_t count, Key low, Key high, BracketCounts& coun
 }
 
 // Counts for each of a few keys how many are less, which takes no branch that depends on them.
+// Unlike `ranks` it leaves ties unordered, and so is faster.
 template <int kVectors, class Key>
 RankedKey<Key> rank_by_counting(const Key* keys, int count, int64_t rank) {
   using L = Lanes<Key>;

@@ -62,6 +62,13 @@ class Row {
 
   bool allows(int64_t index) const { return !where_ || where_[index * selection_.where.stride[0]]; }
 
+  // Drops what `where` excludes from a list of all the row's indices. Returns how many are left.
+  int filter(uint32_t* indices) const {
+    int left = 0;
+    for (int i = 0; i < selection_.length; ++i) left += allows(indices[left] = indices[i]);
+    return left;
+  }
+
   // The keys at `position_of(0..count)`, for at most a chunk.
   template <class PositionOf>
   void gather(int count, PositionOf position_of, Key* keys) const {

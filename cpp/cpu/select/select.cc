@@ -9,7 +9,7 @@ namespace {
 // Up to this length a row's keys stay in the cache, and are all converted at once.
 constexpr int kMaxShortLength = 16384;
 // Up to this one, ranking every key is faster still.
-constexpr int kMaxTinyLength = 24;
+constexpr int kMaxTinyLength = 24, kMaxTinyLengthIfMasked = 12;
 // Less work than this is not worth handing to another thread.
 constexpr int64_t kTaskElements = 1 << 16;
 
@@ -130,20 +130,23 @@ void select_tiny_rows(const Selection& selection, int64_t first_row, int64_t end
     for (int row = 0; row < rows; ++row) {
       uint32_t order[kMaxTinyLength];
       for (int i = 0; i < length; ++i) order[ranks[i][row]] = i;
-      const bool is_spoilt =
-          selection.is_spoilt_by_nan() && keys[order[length - 1]][row] == Row<Bits>::kGreatest;
+      int valid = selection.where ? Row<Bits>(selection, first + row).filter(order) : length;
+      if (selection.is_spoilt_by_nan() && valid &&
+          keys[order[valid - 1]][row] == Row<Bits>::kGreatest) {
+        valid = 0;
+      }
       const Results<Bits> results(selection, first + row);
-      int64_t rank = is_spoilt ? length : selection.wanted(first + row).first;
+      int64_t rank = selection.wanted(first + row).first;
       for (uint32_t place = 0; place < selection.width(); ++place, ++rank) {
-        rank < length ? results.put(place, order[rank]) : results.fill(place);
+        rank < valid ? results.put(place, order[rank]) : results.fill(place);
       }
     }
   }
 }
 
 bool has_tiny_rows(const Selection& selection) {
-  return selection.length > 0 && selection.length <= kMaxTinyLength && !selection.where &&
-         selection.goal != Goal::kTopByIndex;
+  const int most = selection.where ? kMaxTinyLengthIfMasked : kMaxTinyLength;
+  return selection.length > 0 && selection.length <= most && selection.goal != Goal::kTopByIndex;
 }
 
 }  // namespace
