@@ -7,7 +7,7 @@
 
 #include "common/sampling.h"
 #include "cpu/common/workers.h"
-#include "cpu/select/row.h"
+#include "cpu/select/winners.h"
 
 namespace jax_prune::cpu {
 

@@ -47,10 +47,6 @@ class Row {
   struct Winner {
     Key key;
     int32_t index;
-
-    bool operator<(const Winner& other) const {
-      return (key < other.key) | ((key == other.key) & (index < other.index));
-    }
   };
 
   // `copy`, if given, holds the row's elements side by side.
@@ -158,25 +154,5 @@ class Row {
   int64_t stride_;
   const uint8_t* where_;
 };
-
-// So many keys are ordered faster by comparing all pairs, which takes no branch, than by a sort.
-constexpr int kFewKeys = 256;
-
-// Writes the results of a top k, from its winners in the order of their indices.
-template <class Bits, class Winner>
-void write_winners(const Selection& selection, int64_t number, Winner* winners, uint32_t count) {
-  using Key = typename Row<Bits>::Key;
-  const Results<Bits> results(selection, number);
-  if (selection.goal == Goal::kTopByValue && count <= kFewKeys) {
-    Key keys[kFewKeys + kKeyPadding], ranks[kFewKeys + kKeyPadding];
-    for (uint32_t i = 0; i < count; ++i) keys[i] = winners[i].key;
-    key_kernels<Key>().ranks(keys, count, ranks);
-    for (uint32_t i = 0; i < count; ++i) results.put(ranks[i], winners[i].index);
-  } else {
-    if (selection.goal == Goal::kTopByValue) std::sort(winners, winners + count);
-    for (uint32_t place = 0; place < count; ++place) results.put(place, winners[place].index);
-  }
-  for (uint32_t place = count; place < selection.width(); ++place) results.fill(place);
-}
 
 }  // namespace jax_prune::cpu
