@@ -38,6 +38,12 @@ _WEIGHTS = [
     AttentionWeights(uniform(0.2), (1, 300, 2, 40), float32),
 ]
 
+_CPU_WEIGHTS = [
+    AttentionWeights(band(100, 100), (2, 500, 4, 64), float32),
+    AttentionWeights(STRIDED, (8, 145, 4, 16), float32),
+    AttentionWeights(GRAPH, (1, 5000, 4, 32), float32),
+]
+
 _TINY_CALLS = [
     *(kind((4, 30), 3) for kind in (KthValue, TopK, TopKMask, Median)),
     Quantile((4, 30), q=0.3),
@@ -287,6 +293,10 @@ _CPU: dict[str, Sequence[Workload]] = {
         SparseAttention(GRAPH, (1, 20_000, 8, 32), float32, target_ratio=2),
         SparseAttention(GRAPH, (1, 20_000, 8, 32), float32, backward=True, target_ratio=2),
         SparseAttention(uniform(0.01), (1, 2048, 2, 64), float32, backward=True),
+    ],
+    "sparse_attention_weights": [
+        *_CPU_WEIGHTS,
+        *(WithBackward(forward, 2) for forward in _CPU_WEIGHTS),
     ],
     "rebuild_padding": [
         RebuildPadding(64, 4096),
