@@ -151,10 +151,11 @@ def paddle_flat_csr(matrices, length):
 
 # The first three share one compiled attention. A GPU takes narrow heads by tiles or by rows,
 # window by window, and wide ones by tiles. It cuts a window of over 16 tiles into parts.
+# Weights take tiles from 32 pairs a row on, so in the first three and not in the fourth.
 CASES = {
-    "csr": attention(draw_csr, 203, 5504, 8),
-    "edges": attention(draw_edges, 203, 5504, 8),
-    "blocks": attention(draw_blocks, 203, 5504, 8),
+    "csr": attention(draw_csr, 203, 6528, 8),
+    "edges": attention(draw_edges, 203, 6528, 8),
+    "blocks": attention(draw_blocks, 203, 6528, 8),
     "csr-long_windows": attention(draw_csr, 1101, 9001, 64, jnp.bfloat16, draws=6),
     "paddle_flat_csr": paddle_flat_csr(3, 37),
 }
