@@ -110,7 +110,7 @@ def test_a_bit_that_only_one_element_has(rng, dtype, implementation):
     + [(24, k, dtype) for k in (7, 24) for dtype in ONE_OF_EACH_WIDTH]
     + [(250, k, np.float32) for k in (1, 100, 250)]
     + [(n, n // 2, dtype) for n in (1000, 2048) for dtype in ONE_OF_EACH_WIDTH]
-    + [(3000, k, jnp.bfloat16) for k in (85, 86, 129, 256, 257, 3000)]
+    + [(3000, k, jnp.bfloat16) for k in (85, 86, 128, 129, 256, 257, 3000)]
     + [(20000, k, np.float32) for k in (8192, 8193, 9217, 20000)]
     + [(9000, 4096, np.float64), (9000, 4097, np.float64), (40000, 19000, np.int8)]
     + [(140000, k, np.float32) for k in (32, 33, 64, 65, 128, 129, 2048, 9000)]

@@ -11,7 +11,7 @@
 namespace jax_prune::cpu {
 
 // So many keys are ordered faster by comparing all pairs than by a sort.
-constexpr int kFewKeys = 256;
+constexpr int kFewKeys = 128;
 
 // A radix sort, so equal keys keep their order. It takes only the digits in which keys can differ.
 template <class Winner>
