@@ -13,7 +13,7 @@ from jax_prune import _pattern_inputs, attention, patterns
 from jax_prune._core import sharding
 from jax_prune._core.operation import Implementation
 from jax_prune._flat_csr import FlatCsr, plan_flat_csr, read_flat_csr
-from jax_prune._ops.take_rows import add_rows_op
+from jax_prune._ops.add_rows import add_rows
 from jax_prune.patterns import SparsePattern
 
 _LAYOUT = "batch, heads, seq, dim"
@@ -134,6 +134,6 @@ def _attend(
     elif has_joint_axis:
         softmax = sharding.reshape(softmax, (batch * heads, softmax.shape[2]))
     if origins is not None:
-        operands = {"rows": softmax, "indices": args.with_ndim(origins, softmax.ndim)}
-        softmax = add_rows_op(operands, batch_ndim=softmax.ndim - 1, length=softmax.shape[-1])["x"]
+        origins = args.with_ndim(origins, softmax.ndim)
+        softmax = add_rows(softmax, origins, softmax.shape, distinct=True)
     return out, softmax

@@ -16,7 +16,7 @@ from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import spoilt, sum_dtype
 from jax_prune._ops.quantile_position import exact_position_op, position
 from jax_prune._ops.select import kthvalue_op
 from jax_prune.selection import select
@@ -124,8 +124,7 @@ def _remembered_q(
 ) -> tuple[Locate, Any, int]:
     locate, form, ndim = _convert_q(q, count, dtype)
     # Copying it to a GPU for each call would take longer than the call.
-    with jax.ensure_compile_time_eval():
-        return locate, jax.device_put(form) if is_eager else form, ndim
+    return locate, sharding.outside_traces(jax.device_put, form) if is_eager else form, ndim
 
 
 def _result_dtype(dtype: np.dtype) -> np.dtype:
@@ -156,9 +155,10 @@ def _join_axes(x: Array, axes: tuple[int, ...]) -> tuple[Array, int]:
 
 @jax.custom_jvp
 def _interpolate(low: Array, high: Array, fraction: Array) -> Array:
-    # This form cannot overflow, as high - low can; clipping undoes its rounding.
-    mixed = jnp.clip(low * (1 - fraction) + high * fraction, low, high)
-    return jnp.where(low == high, low, mixed)
+    mixed = low * (1 - fraction) + high * fraction
+    # XLA turns two halves into half a sum. Where that overflows, the difference cannot.
+    mixed = jnp.where(jnp.isinf(mixed) & jnp.isfinite(low), low + (high - low) * fraction, mixed)
+    return jnp.where(low == high, low, jnp.clip(mixed, low, high))  # which undoes rounding
 
 
 _interpolate.defjvps(
@@ -208,5 +208,5 @@ def _quantile(
     else:
         takes_high = place["past_half"] if method == "nearest" else method == "higher"
         result = jnp.where(takes_high, high, low)
-    result = jnp.where(has_low, result, np.nan)
+    result = spoilt(result, ~has_low)
     return jnp.expand_dims(result, [q_ndim + a for a in axes]) if keepdims else result

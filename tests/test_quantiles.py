@@ -86,6 +86,22 @@ def test_edge_values():
     assert np.isnan(jp.median(np.zeros((2, 0)), 1)).tolist() == [True, True]
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+def test_the_middle_of_huge_neighbours_does_not_overflow(dtype):
+    unit = 2.0 ** (jnp.finfo(dtype).maxexp - 3)
+    x = (np.array([[5, 7], [-7, -5], [-np.inf, 1], [1, np.inf]]) * unit).astype(dtype)
+    for middle in (lambda x: jp.median(x, 1), lambda x: jp.quantile(x, 0.5, 1)):
+        assert wide(jax.jit(middle)(x)).tolist() == [6 * unit, -6 * unit, -np.inf, np.inf]
+
+
+def test_a_q_that_shard_map_saw_serves_later_calls():
+    x = jnp.arange(13.0)
+    mesh = jax.make_mesh((1,), ("a",), (jax.sharding.AxisType.Auto,))
+    specs = {"mesh": mesh, "in_specs": jax.P("a"), "out_specs": jax.P("a")}
+    assert jax.shard_map(lambda y: y + jp.quantile(x, 0.75), **specs)(jnp.ones(1)) == 10
+    assert jp.quantile(x, 0.75) == 9
+
+
 def test_a_traced_q():
     quantile = jax.jit(lambda q: jp.quantile(jnp.arange(11.0), q, method="higher"))
     found = quantile(jnp.array([0.1, 1, -0.1, 1.1, np.nan]))
@@ -113,6 +129,24 @@ def test_gradients(implementation):
     d_x, d_q = jax.grad(quantile, (0, 1))(x, jnp.float32(0.8125))
     assert (d_x.tolist(), d_q) == ([0.75, 0, 0, 0.25, 0], 20)
     assert jax.grad(quantile)(x, 0.375).tolist() == [0, 0, 0.5, 0, 0.5]
+
+
+@every
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("length", [7, 129])
+def test_the_gradients_of_many_quantiles_add_up(rng, dtype, length, implementation):
+    order = rng.permuted(np.tile(np.arange(length), (3, 1)), axis=1)
+    places = np.repeat(rng.integers(0, 2 * length - 1, 9) / 2, rng.integers(1, 90, 9))
+    q = rng.permutation(places / (length - 1))
+    quantile = lambda x: jp.quantile(x, q, 0, implementation=implementation).sum(dtype=np.float32)
+    shares = np.maximum(1 - abs(order[..., None] - places), 0).sum(-1)
+    assert_close(jax.grad(quantile)(order.T.astype(dtype)), shares.T, roundings=2)
+
+
+def test_the_gradient_takes_no_copy_of_x_for_each_q():
+    x = jax.ShapeDtypeStruct((10**6,), np.float32)
+    gradient = jax.jit(jax.grad(lambda x: jp.quantile(x, np.linspace(0, 1, 256)).sum()))
+    assert gradient.lower(x).compile().memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
 
 
 @pytest.mark.parametrize(

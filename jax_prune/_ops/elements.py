@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -68,3 +69,15 @@ def gather(x: Array, indices: Array, beyond: np.ndarray | Array, negative: np.nd
     rows = jnp.zeros(shape, x.dtype) if x.shape[0] == 0 else jnp.take(x, indices, 0, mode="clip")
     indices = jnp.expand_dims(indices, range(indices.ndim, len(shape)))
     return jnp.where(indices < 0, negative, jnp.where(indices < x.shape[0], rows, beyond))
+
+
+def scatter(rows: Array, indices: Array, length: int, fill: int) -> Any:
+    """`.at[indices]` of `length` rows of `fill`, in which a negative index does not wrap round."""
+    base = jnp.full((length, *rows.shape[1:]), fill, rows.dtype)
+    return base.at[jnp.where(indices < 0, length, indices)]
+
+
+def spoilt(x: Array, where: Array) -> Array:
+    """`x` with the invalid marker at `where`."""
+    with jax.debug_nans(False):  # which would raise at the marker itself, if `jit` is disabled
+        return jnp.where(where, invalid_marker(x.dtype), x)

@@ -87,7 +87,8 @@ def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> b
     if "where" in operands:
         both = (operands[name].shape[: call.batch_ndim] for name in ("x", "where"))
         rows = math.prod(jnp.broadcast_shapes(*both))
-    return math.prod(call.batch_shape(operands)) > rows * (16 if platform == "cuda" else 200)
+    ranks_per_sort = 16 if platform == "cuda" else 6 + operands["x"].shape[-1] ** 0.4
+    return math.prod(call.batch_shape(operands)) > rows * ranks_per_sort
 
 
 def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:

@@ -14,7 +14,8 @@ from jax import Array, ShapeDtypeStruct
 from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import as_words, gather, invalid_marker
+from jax_prune._ops.add_rows import add_rows
+from jax_prune._ops.elements import as_words, gather, invalid_marker, scatter
 
 
 def refuse_packed(*, x: ShapeDtypeStruct, **_: Any) -> str | None:
@@ -65,29 +66,17 @@ def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -
 
 def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
     shape, indices, rows = linear["x"].shape, known["indices"], cotangents["rows"]
-    length = shape[call.batch_ndim]
-    if dict(call.options)["distinct"] and math.prod(shape[call.batch_ndim + 1 :]) != 1:
+    length, distinct = shape[call.batch_ndim], dict(call.options)["distinct"]
+    if distinct and math.prod(shape[call.batch_ndim + 1 :]) != 1:
         # Each row has at most one source, so the transpose is a row copy too.
-        gradient = place_rows(rows, indices, length, call, checks=False)["rows"]
-    else:
-        operands = {"rows": rows, "indices": indices}
-        gradient = add_rows_op(operands, batch_ndim=call.batch_ndim, length=length)["x"]
-    return {"x": sum_to(gradient, shape)}
-
-
-def _scatter(rows: Array, indices: Array, length: int, fill: int) -> Any:
-    base = jnp.full((length, *rows.shape[1:]), fill, rows.dtype)
-    return base.at[jnp.where(indices < 0, length, indices)]
+        return {"x": sum_to(place_rows(rows, indices, length, call, checks=False)["rows"], shape)}
+    return {"x": add_rows(rows, indices, shape, distinct=distinct)}
 
 
 def invert_indices(indices: Array, length: int) -> Array:
     """Where each of `0..length - 1` stands in `indices`, or `len(indices)` if it is absent."""
     places = jnp.arange(indices.shape[0], dtype=np.int32)
-    return _scatter(places, indices, length, indices.shape[0]).set(places, mode="drop")
-
-
-def _add_rows(*, rows: Array, indices: Array, length: int) -> Arrays:
-    return {"x": _scatter(rows, indices, length, 0).add(rows, mode="drop")}
+    return scatter(places, indices, length, indices.shape[0]).set(places, mode="drop")
 
 
 def _place_rows(*, x: Array, indices: Array, length: int, checks: bool) -> Arrays:
@@ -130,14 +119,6 @@ _place_rows_op = define(
     ),
     tangent=_placed_tangent,
     transpose=_placed_transpose,
-)
-
-add_rows_op = define(
-    "add_rows",
-    shapes=lambda *, rows, indices, length: {
-        "x": ShapeDtypeStruct((length, *rows.shape[1:]), rows.dtype)
-    },
-    portable=_add_rows,
 )
 
 # x [length, ...] and indices [count] give rows [count, ...]. `distinct` promises that no row of x
