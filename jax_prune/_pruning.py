@@ -13,7 +13,13 @@ from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
 from jax_prune._core.operation import Implementation
 from jax_prune._ops.elements import order_keys
-from jax_prune._ops.take_rows import linear_rows, marker_attributes, refuse_packed, take_rows_op
+from jax_prune._ops.take_rows import (
+    linear_rows,
+    marker_attributes,
+    place_rows,
+    refuse_packed,
+    take_rows_op,
+)
 from jax_prune.selection import top_k, top_k_mask
 
 # What a block of the kernel can choose among.
@@ -56,13 +62,20 @@ def prune(
     return {name: jnp.moveaxis(x, last, axis) for name, x in results.items()}
 
 
-def _priorities(scores: Array, forced: Array, axis: int) -> Array:
-    """Integers in the order of the scores, with one above them all for the forced tokens."""
-    keys = order_keys(scores)
-    if not jnp.issubdtype(scores.dtype, jnp.floating):
-        # Integer scores may use every key. Their places in the sorted row cannot.
-        keys = ~jnp.argsort(jnp.argsort(~keys, axis), axis).astype(np.uint32) - 1
-    return jnp.where(forced, ~keys.dtype.type(0), keys)
+def _priorities(
+    scores: Array, mask: Array | None, k: int, axis: int, implementation: Implementation
+) -> Array:
+    """Unsigned integers that put the best `k` scores in order. The greatest stays free."""
+    if jnp.issubdtype(scores.dtype, jnp.floating):
+        return order_keys(scores)
+    if scores.dtype.itemsize < 4:
+        return order_keys(scores).astype(np.uint32)
+    # These may use every key. Their places among the best cannot.
+    best = top_k(scores, k, axis, where=mask, implementation=implementation).indices
+    best, last = jnp.moveaxis(best, axis, -1), scores.ndim - 1
+    call = Call(last, last - axis, implementation, ())
+    places = place_rows(best, best, scores.shape[axis], call, checks=False)["places"]
+    return ~jnp.moveaxis(places, last, axis).astype(np.uint32) - 1
 
 
 def _in_steps(
@@ -86,7 +99,8 @@ def _in_steps(
         first = 0 if mask is None else jnp.where(mask, position, length).min(axis, keepdims=True)
         keep = position == first if keep is None else keep | (position == first)
     if keep is not None:
-        scores = _priorities(scores, keep, axis)
+        scores = _priorities(scores, mask, k, axis, implementation)
+        scores = jnp.where(keep, ~scores.dtype.type(0), scores)
     if num_keep is not None:
         count = jnp.minimum(num_keep, k)
         mask = top_k_mask(scores, count, axis, where=mask, implementation=implementation)

@@ -55,7 +55,7 @@ def test_scores_of_nothing(shape, implementation):
     ("dtype", "seq", "k"),
     [
         (jnp.bfloat16, 59, 20),
-        (np.int32, 59, 20),
+        *((dtype, 59, 20) for dtype in (np.uint8, np.int16, np.int32, np.uint64)),
         # One kernel takes up to 4096 tokens, and orders up to 512 by score.
         *(
             (np.float32, *sizes)
