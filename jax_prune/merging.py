@@ -14,7 +14,7 @@ from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays
 from jax_prune._core.operation import Implementation
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import spoilt, sum_dtype
 from jax_prune._ops.match_tokens import assign_tokens_op, deal_tokens_op, match_tokens_op
 from jax_prune._ops.mean_tokens import mean_tokens_op
 from jax_prune._token_trees import read_tokens
@@ -99,7 +99,7 @@ def _merge_tokens(
     plan = _plan(lax.stop_gradient(metric), mask, k, keep_first, precision, implementation)
 
     sizes = sizes.astype(sum_dtype(metric.dtype))
-    sizes = jnp.broadcast_to(jnp.where(sizes < 0, np.nan, sizes), (*sizes.shape[:-1], length))
+    sizes = jnp.broadcast_to(spoilt(sizes, sizes < 0), (*sizes.shape[:-1], length))
 
     def merge(leaf: Array) -> Arrays:
         operands = {"x": leaf, "sizes": sizes.astype(sum_dtype(leaf.dtype))}
@@ -130,11 +130,13 @@ def _plan(
         mask = jnp.broadcast_to(mask, (*mask.shape[:-1], length))
     dealt = deal_tokens_op({"metric": metric, "mask": mask}, **options)
     compared = {name: dealt[name] for name in ("metric", "norms")}
-    matches = match_tokens_op(compared, precision=precision, **options)
+    with jax.debug_nans(False):  # a norm of 0 gives NaN
+        matches = match_tokens_op(compared, precision=precision, **options)
+        similarity = jnp.where(dealt["norms"][..., ::2] == 0, -np.inf, matches["similarity"])
     turns = args.with_ndim(jnp.arange(0, length, 2, np.int32), axis + 1)
     may_move = turns >= int(keep_first)
     if mask is not None:
         may_move &= turns < mask.sum(-1, np.int32, keepdims=True)
-    best = top_k(matches["similarity"], length - k, where=may_move, implementation=implementation)
+    best = top_k(similarity, length - k, where=may_move, implementation=implementation)
     operands = {"chosen": best.indices, "targets": matches["targets"], "mask": mask}
     return assign_tokens_op(operands | {"order": dealt.get("order")}, length=length, **options)

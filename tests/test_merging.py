@@ -173,12 +173,16 @@ def test_each_source_finds_its_twin(rng, shape, dtype, implementation):
 
 
 @every
-def test_nan_in_the_metric_is_the_best_match(rng, implementation):
-    metric = normal(rng, (2, 300, 4))
-    metric[0, 200], metric[1, 201] = np.nan, np.nan  # a source, and a target
-    found = jp.merge_tokens(metric[..., :0], metric, 299, implementation=implementation)
-    assert found.assignment[0, 200] == 1
-    assert found.assignment[1, 2] == found.assignment[1, 201] == 200
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_token_whose_metric_is_not_finite_stays_alone(rng, bad, implementation):
+    metric = normal(rng, (300, 4))
+    metric[200:202, 1] = bad  # a source and a target
+    options = {"precision": "highest", "implementation": implementation}
+    found = jp.merge_tokens(metric[:, :0], metric, 200, **options)
+    assert found.sizes[found.assignment[200:202]].tolist() == [1, 1]
+    others = np.delete(metric, [200, 201], 0)
+    expected = jp.merge_tokens(others[:, :0], others, 198, **options).sizes
+    np.testing.assert_array_equal(np.delete(found.sizes, found.assignment[200:202]), expected)
 
 
 @every

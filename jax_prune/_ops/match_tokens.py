@@ -35,7 +35,8 @@ def _deal(*, metric: Array, mask: Array | None = None) -> Arrays:
     length = metric.shape[0]
     if mask is None:
         norms = jnp.linalg.norm(metric.astype(sum_dtype(metric.dtype)), axis=1)
-        return {"metric": metric, "norms": jnp.where(norms == 0, 1, norms)}
+        norms = jnp.where(norms == 0, 1, norms)
+        return {"metric": metric, "norms": jnp.where(jnp.isfinite(norms), norms, 0)}
     order = invert_indices(_ranks(mask, length), length)
     dealt = _deal(metric=_look_up(metric, order, 0))
     return dealt | {"norms": jnp.where(order < length, dealt["norms"], 0), "order": order}
@@ -93,7 +94,8 @@ def _assign(
 
 
 # Moves the valid rows of metric [length, dim] to the front, so that padding does not change the two
-# sets. `order` has their positions. Only padding has a norm of 0.
+# sets. `order` has their positions. A norm of 0 marks what is similar to nothing: padding, and a
+# row whose norm is not finite.
 deal_tokens_op = define("deal_tokens", shapes=_deal_shapes, portable=_deal)
 
 # The even rows are sources and the odd ones targets. Gives each source's most similar target.
