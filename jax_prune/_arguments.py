@@ -1,6 +1,7 @@
 """Converts and checks the arguments of public functions."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_prune._core.batch import Shape
+from jax_prune._ops.elements import spoilt
 from jax_prune._ops.take_rows import through_key_data
 
 INT32_MAX = 2**31 - 1
@@ -25,6 +27,8 @@ def read(name: str, value: Any) -> Input:
         array = value
     elif isinstance(value, _NUMBERS):
         array = np.asarray(value)
+    elif isinstance(value, Mapping):
+        raise TypeError(f"{name} must be one array, got a {type(value).__name__}")
     elif any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
         array = jnp.asarray(value)
     else:
@@ -205,11 +209,23 @@ def fill_value(value: Any, tokens: Input) -> Input:
     if on_host(fill) and not any(fill.tobytes()):
         return None
     dtype = through_key_data(tokens)[0].dtype
+    if jnp.iscomplexobj(fill) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"fill_value must be real for tokens of {dtype}, got {fill.dtype}")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = fill.astype(dtype)
-    if on_host(fill) and not jnp.issubdtype(dtype, jnp.inexact) and converted != fill:
+    if jnp.issubdtype(dtype, jnp.inexact) or fill.dtype == dtype:
+        return converted
+    if not on_host(fill):
+        return spoilt(converted, _has_changed(fill, converted))
+    if converted != fill:
         raise ValueError(f"fill_value must fit tokens of {dtype}, got {fill}")
     return converted
+
+
+def _has_changed(number: Array, converted: Array) -> Array:
+    """Comparing them directly would promote both, which can wrap round too."""
+    signs = [x.astype(np.float32) < 0 for x in (number, converted)]
+    return (converted.astype(number.dtype) != number) | (signs[0] != signs[1])
 
 
 def check_ndim(name: str, value: Input, layout: str) -> None:
@@ -245,16 +261,21 @@ def check_same_dtype(**arrays: Input) -> None:
 
 
 def precision(value: Any) -> str:
-    """The name of the `lax.Precision` that a matrix product would get."""
+    """The name of the `lax.Precision` for a matrix product. The highest satisfies any algorithm."""
     if value is None:
-        default = jax.default_matmul_precision.value
-        # The setting may also name a dot algorithm. Full precision satisfies any.
-        return precision("highest" if default and default.isupper() else default or "default")
+        return precision(jax.default_matmul_precision.value or "default")
+    if isinstance(value, tuple | list) and len(value) == 2:  # one for each factor
+        return max(map(precision, value), key=lambda name: lax.Precision[name].value)
+    if isinstance(value, str):
+        value = lax.DotAlgorithmPreset.__members__.get(value, value)
+    if isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "DEFAULT" if value is lax.DotAlgorithmPreset.DEFAULT else "HIGHEST"
     try:
         return lax.Precision(value).name
     except (TypeError, ValueError):
         raise ValueError(
-            f"precision must be None, 'default', 'high', 'highest' or lax.Precision, got {value!r}"
+            "precision must be None, 'default', 'high', 'highest', a lax.Precision, a pair of them "
+            f"or a dot algorithm, got {value!r}"
         ) from None
 
 

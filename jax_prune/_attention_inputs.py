@@ -70,18 +70,32 @@ def query_offset(offset: Any, is_causal: bool, batch: Shape, queries: int, keys:
     return offset
 
 
-def static_scale(query: args.Input, scale: Any) -> tuple[args.Input, float]:
+def static_scale(
+    arrays: dict[str, args.Input], scale: Any, query_mask: args.Input | None
+) -> tuple[dict[str, args.Input], float]:
     """A scale on the device moves into the query, through which it also gets its gradient."""
-    scale = args.read("scale", max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    dim = arrays["query"].shape[-1]
+    scale = args.read("scale", max(dim, 1) ** -0.5 if scale is None else scale)
     if scale.ndim:
         raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
-    return (query, float(scale)) if args.on_host(scale) else (_scaled(query, scale), 1.0)
+    if jnp.iscomplexobj(scale):
+        raise TypeError(f"scale must be real, got {scale.dtype}")
+    if args.on_host(scale):
+        return arrays, float(scale)
+    return _scaled(arrays, scale, query_mask), 1.0
 
 
 @jax.jit
-def _scaled(query: Array, scale: Array) -> Array:
-    wide = sum_dtype(query.dtype)
-    return (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
+def _scaled(arrays: Arrays, scale: Array, query_mask: Array | None) -> Arrays:
+    """In the dtype of sums, since 16 bits would round the scaled query, or overflow."""
+    wide = {name: x.astype(sum_dtype(x.dtype)) for name, x in arrays.items()}
+    query = wide["query"]
+    if query_mask is not None:  # the scale's gradient multiplies the query, padding too
+        ndim = max(query.ndim, query_mask.ndim + 2)
+        keeps = args.with_ndim(query_mask.astype(bool)[..., None, None], ndim)
+        query, keeps = sharding.alike((args.with_ndim(query, ndim), keeps), range(ndim))
+        query = jnp.where(keeps, query, 0)
+    return wide | {"query": query * scale.astype(query.dtype)}
 
 
 def with_keys_for_each_shard(arrays: Arrays) -> Arrays:

@@ -1,10 +1,8 @@
-"""Converts Flax's masks, dtypes and precisions into ours. Flax itself is not imported."""
-
-from typing import Any
+"""Converts Flax's masks and dtypes into ours. Flax itself is not imported."""
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_prune import _arguments as args
@@ -12,7 +10,10 @@ from jax_prune import _arguments as args
 
 def mask(value: ArrayLike) -> args.Input:
     """Flax's masks may have any dtype, and `make_attention_mask` gives floats."""
-    return args.read("mask", value).astype(bool)
+    value = args.read("mask", value)
+    if args.on_host(value) and value.dtype.kind not in "biu" and (value < 0).any():
+        raise ValueError("mask must be 0 where it drops; pass `mask >= 0` for an additive mask")
+    return value.astype(bool)
 
 
 def is_padding(keeps: args.Input, ndim: int) -> bool:
@@ -29,10 +30,3 @@ def promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> tupl
         common = jnp.result_type(*arrays)
         dtype = common if jnp.issubdtype(common, jnp.inexact) else jnp.float32
     return tuple(jnp.asarray(x, dtype) for x in arrays)
-
-
-def precision(value: Any) -> Any:
-    """Of one precision for each factor, the higher."""
-    if isinstance(value, tuple):
-        return max(map(lax.Precision, value), key=lambda level: level.value)
-    return value

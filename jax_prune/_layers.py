@@ -42,8 +42,7 @@ class Attention(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        precision = from_flax.precision(self.precision)
-        return {"precision": precision, "implementation": self.implementation}
+        return {"precision": self.precision, "implementation": self.implementation}
 
 
 def head_dim(qkv_features: int, num_heads: int) -> int:
@@ -184,7 +183,6 @@ def mix_ranks(
     implementation: Implementation,
 ) -> Array:
     x, kernel = from_flax.promote_dtype((x, kernel), dtype=dtype)
-    precision = from_flax.precision(precision)
     return rank_attention(
         x, rank_offset, kernel, precision=precision, implementation=implementation
     )

@@ -4,14 +4,17 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_prune import _arguments as args
 from jax_prune import _attention_inputs as inputs
 from jax_prune import _eager as eager
+from jax_prune._core import sharding
 from jax_prune._core.batch import Shape
 from jax_prune._core.operation import Implementation
+from jax_prune._ops.elements import spoilt
 from jax_prune._ops.sparse_attention import sparse_attention_op, sparse_attention_weights_op
 from jax_prune.patterns import SparsePattern, operands_of
 
@@ -119,8 +122,9 @@ def attend(
         args.check_broadcasts("mask", mask, full, "[..., heads, queries, keys]")
 
     query_offset = inputs.query_offset(query_offset, is_causal, batch, queries, keys)
-    arrays["query"], scale = inputs.static_scale(arrays["query"], scale)
-    options = scale, args.precision(precision), heads_first, implementation
+    dtype = arrays["query"].dtype
+    arrays, scale = inputs.static_scale(arrays, scale, masks.get("query_mask"))
+    options = dtype, scale, args.precision(precision), heads_first, implementation
     return _attend(arrays, pattern, masks, query_offset, *options)
 
 
@@ -134,12 +138,13 @@ def _check_leading_axes(name: str, leading: Shape, full: Shape) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
 def _attend(
     arrays: dict[str, Array],
     pattern: SparsePattern,
     masks: dict[str, Array],
     query_offset: Array | None,
+    dtype: np.dtype,
     scale: float,
     precision: str,
     heads_first: bool,
@@ -160,7 +165,15 @@ def _attend(
         scale=scale,
         precision=precision,
     )
-    if "value" not in arrays:
-        weights = results["weights"]
-        return weights.reshape(*weights.shape[:-3], heads.query_heads, weights.shape[-1])
-    return heads.join(results["out"])
+    if "value" in arrays:
+        return heads.join(results["out"]).astype(dtype)
+    weights = _mark_lost_rows(results["weights"].astype(dtype), operands)
+    return weights.reshape(*weights.shape[:-3], heads.query_heads, weights.shape[-1])
+
+
+def _mark_lost_rows(weights: Array, operands: dict[str, Array]) -> Array:
+    """An invalid row has no entries that could hold its marker, so its whole matrix gets it."""
+    parts = weights, operands["invalid_rows"], operands.get("query_mask")
+    weights, invalid, query_mask = sharding.whole(parts, -1)
+    invalid = invalid if query_mask is None else invalid & query_mask
+    return spoilt(weights, invalid.any(-1, keepdims=True))

@@ -67,7 +67,7 @@ def make_attention_fn(pattern: SparsePattern) -> Callable[..., Array]:
         )
 
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
-        return _attend(query, key, value, pattern, mask, is_causal, from_flax.precision(precision))
+        return _attend(query, key, value, pattern, mask, is_causal, precision)
 
     return attention_fn
 

@@ -23,6 +23,7 @@ from jax_prune._ops.rebuild_padding import rows_per_slot
 from jax_prune._ops.take_rows import take_rows_op, through_key_data
 from jax_prune._ops.token_scores import column_sums
 from jax_prune._paddle_attention import attend
+from jax_prune._token_trees import read_tokens
 
 __all__ = ["fused_token_prune", "kthvalue", "rank_attention", "rebuild_padding", "sparse_attention"]
 
@@ -67,6 +68,7 @@ def fused_token_prune(
     """
     attn, x, mask = args.floats("attn", attn), args.array("x", x), args.read("mask", mask)
     args.check_ndim("attn", attn, "batch, heads, seq, seq")
+    read_tokens("x", x, (attn.shape[0], attn.shape[3]), "attn's batch and seq")
     args.check_broadcasts("mask", mask, attn.shape, "the shape of attn")
     if mask.dtype != np.bool_ and args.on_host(mask) and mask.dtype != attn.dtype:
         mask = mask >= 0
@@ -133,6 +135,7 @@ def rank_attention(
     """
     x, rank_param = args.floats("x", x), args.floats("rank_param", rank_param)
     rank_offset = args.integers("rank_offset", rank_offset)
+    args.check_same_dtype(x=x, rank_param=rank_param)
     args.check_ndim("x", x, "items, features")
     args.check_ndim("rank_offset", rank_offset, "items, 2 * max_rank + 1")
     args.check_ndim("rank_param", rank_param, "max_rank * max_rank * features, out")

@@ -179,7 +179,7 @@ class SparsePattern:
         count = math.prod(self.leading_shape)
         known = math.prod(size for size in leading_axes if size != -1)
         shape = tuple(count // max(known, 1) if size == -1 else size for size in leading_axes)
-        if math.prod(shape) != count:
+        if math.prod(shape) != count or leading_axes.count(-1) > 1:
             raise ValueError(f"cannot reshape leading axes {self.leading_shape} to {leading_axes}")
         return _reshaped(self, *shape)
 

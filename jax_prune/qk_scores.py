@@ -52,7 +52,7 @@ def token_scores_from_qk(
     sizes = batch, arrays["query"].shape[-3], arrays["key"].shape[-3]
     masks = inputs.masks({"key_mask": key_mask, "query_mask": query_mask}, *sizes)
     offset = inputs.query_offset(query_offset, is_causal, *sizes)
-    arrays["query"], scale = inputs.static_scale(arrays["query"], scale)
+    arrays, scale = inputs.static_scale(arrays, scale, masks.get("query_mask"))
     options = scale, bool(per_head), args.precision(precision), implementation
     return _token_scores_from_qk(arrays, masks, offset, *options)
 

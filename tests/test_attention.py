@@ -292,6 +292,14 @@ def test_huge_logits(rng, dtype, length, way):
     assert_close_in(way, pull(arrays[3])[0], gradients[2])
 
 
+def test_the_portable_softmax_of_logits_beyond_the_digits_of_float32(rng):
+    dense = rng.random((64, 64)) < 0.2
+    query, key, value, _ = draw(rng, 64, 64, dims=(32, 8))
+    arrays = 1e5 * query, 1e5 * key, value
+    found = jp.sparse_attention(*arrays, pattern_of(dense), implementation="xla")
+    assert_close(found, references.attention(*arrays, dense)[0])
+
+
 @every
 @pytest.mark.parametrize("length", [3, 100])
 def test_a_nan_logit_shows_and_stays_in_its_head(rng, length, way):
@@ -338,6 +346,38 @@ def test_keys_shared_by_the_batch_and_a_traced_scale(rng, way):
     terms = d_query * query / 0.5
     eps = TF32_EPS if way["precision"] == "default" else 1e-6
     np.testing.assert_allclose(gradients[3], terms.sum(), atol=eps * np.abs(terms).sum())
+
+
+@every
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_a_scale_on_the_device_is_not_rounded_into_the_query(dtype, way):
+    """Times the scale, the query would overflow float16, and bfloat16 would lose its detail."""
+    query, key = np.array([[[1032, 1040]]], dtype), np.zeros((2, 1, 2))
+    key[0] = 2**-9, -(2**-9)
+    options = {"pattern": pattern_of(np.ones((1, 2), bool)), "scale": jnp.float32(96.5), **way}
+    found = jp.sparse_attention_weights(query, key.astype(dtype), **options)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(wide(found)[0, 0], 1 / (1 + np.exp(96.5 / 64)), rtol=0.07)
+
+
+@every
+@pytest.mark.parametrize("name", ["attention", "weights", "scores"])
+def test_nan_in_a_padded_query_stays_out_of_the_gradient_of_the_scale(rng, name, way):
+    query, key, value, _ = draw(rng, 7, 9)
+    pattern, valid = pattern_of(rng.random((7, 9)) < 0.5), np.arange(7) < [[5], [6]]
+    function, *rest = {
+        "attention": (jp.sparse_attention, value, pattern),
+        "weights": (jp.sparse_attention_weights, pattern),
+        "scores": (jp.token_scores_from_qk,),
+    }[name]
+
+    @jax.grad
+    def gradient(scale, padding):
+        padded = np.where(valid[..., None, None], query, padding)
+        return jnp.square(function(padded, key, *rest, query_mask=valid, scale=scale, **way)).sum()
+
+    assert_close(gradient(0.3, np.nan), wide(gradient(0.3, 0.0)), roundings=64)
+    assert abs(gradient(0.3, np.nan)) > 0
 
 
 @every
@@ -411,6 +451,8 @@ def test_a_window_over_131072_tokens():
         ({"is_causal": True}, ValueError, "needs query_offset"),
         ({"query_offset": 1}, ValueError, "needs is_causal"),
         ({"scale": [1.0, 2.0]}, ValueError, "scale must be a scalar"),
+        ({"scale": 1j}, TypeError, "scale must be real"),
+        ({"query": {"a": jnp.zeros(3)}}, TypeError, "query must be one array, got a dict"),
         ({"precision": "best"}, ValueError, "precision must be"),
     ],
 )

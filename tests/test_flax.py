@@ -380,6 +380,7 @@ def test_bad_input(api, x):
     refuses("key_mask must broadcast", apply, params, x, key_mask=VALID[:, :4])
     refuses("`key_mask != 0`", apply, params, x, key_mask=VALID * 1.0, error=TypeError)
     refuses("mask must broadcast", apply, params, x, mask=PADDING[:2])
+    refuses("`mask >= 0` for an additive mask", apply, params, x, mask=np.where(BAND, 0, -1e9))
     refuses("mask must have no leading axes", apply, params, x, mask=VALID[:, None])
     refuses("num_heads must divide the 7 qkv_features", sparse, api, x, qkv_features=7)
 

@@ -157,6 +157,18 @@ def test_the_default_takes_the_faster_form():
     assert not calls(pack, (2**16, 128), (2**16, 128))
 
 
+def test_the_default_takes_the_faster_form_on_a_cpu():
+    def calls(function, *shape):
+        return custom_calls(lowered(function, np.zeros(shape, np.float32), platform="cpu"))
+
+    percentiles = lambda x: jp.quantile(x, np.linspace(0, 1, 101))
+    assert calls(percentiles, 10**6) == ["kthvalue"]
+    assert not calls(percentiles, 32)
+    gradient = jax.grad(lambda x: jp.token_scores_from_qk(x, x)[0])
+    assert calls(gradient, 64, 4, 8) == ["token_scores_from_qk_grad"]
+    assert not calls(gradient, 8, 4, 8)
+
+
 @on_linux
 def test_merging_stores_no_similarities():
     x = jax.ShapeDtypeStruct((2000, 8), np.float32)

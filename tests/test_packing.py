@@ -286,6 +286,7 @@ TOO_MANY_PLACES = jax.ShapeDtypeStruct((2**16, 2**15), np.int8)
         (lambda: jp.pack(X, [3, 2], size=4), ValueError, "size must be at least 5"),
         (lambda: jp.pack(X, X == 0, size=4), ValueError, "size must be at least 6"),
         (lambda: jp.pack(X, [1, 1], fill_value=300), ValueError, "fill_value must fit"),
+        (lambda: jp.pack(X, [1, 1], fill_value=1j), TypeError, "fill_value must be real"),
         (lambda: jp.pack(X, [1, 1], fill_value=[1]), ValueError, "fill_value must be a scalar"),
         (lambda: jax.jit(jp.pack)(X, X), ValueError, "size=6"),
         (lambda: jax.eval_shape(jp.pack, *[TOO_MANY_PLACES] * 2), ValueError, "batch and seq"),
@@ -304,3 +305,22 @@ TOO_MANY_PLACES = jax.ShapeDtypeStruct((2**16, 2**15), np.int8)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "expected"),
+    [
+        (np.uint8, -100, 255),
+        (np.uint32, -2, 2**32 - 1),
+        (np.int8, 300, -128),
+        (np.int32, np.uint32(2**31 + 5), -(2**31)),
+        (np.int32, np.nan, -(2**31)),
+        (np.int32, 1.5, -(2**31)),
+        (np.int8, -100.0, -100),
+        (np.uint8, 200, 200),
+        (np.bool_, 1, True),
+    ],
+)
+def test_a_fill_value_on_the_device_fits_or_gives_the_marker(dtype, fill, expected):
+    x, fill = np.ones((1, 1), dtype), jnp.asarray(fill)
+    assert jp.pack(x, [0], size=1, fill_value=fill).tokens.tolist() == [expected]

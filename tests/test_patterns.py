@@ -74,6 +74,14 @@ def test_rows_that_lose_pairs_to_size_give_nan():
     assert spoilt_rows(blocks | SparsePattern.from_mask(np.ones((8, 6), bool))) == [0] * 6 + [1] * 2
 
 
+def test_a_matrix_that_loses_pairs_has_nan_for_weights_unless_they_are_padding():
+    masks = jnp.array([[[1, 1], [1, 1]], [[1, 1], [1, 1]], [[1, 0], [0, 1]]])[:, None]
+    pattern = jax.jit(lambda m: SparsePattern.from_mask(m, size=2))(masks)
+    x = np.ones((3, 2, 1, 8), np.float32)
+    found = jp.sparse_attention_weights(x, x, pattern, query_mask=[[1, 1], [1, 0], [1, 1]])
+    np.testing.assert_array_equal(found[:, 0], [[np.nan, np.nan], [0.5, 0.5], [1, 1]])
+
+
 @pytest.mark.parametrize(
     ("length", "left", "right", "chosen"),
     [(11, 2, 1, []), (11, 3, 0, [0, 7, 7]), (5, 10**9, -1, []), (5, -3, 1, [2]), (0, 1, 1, [])],
@@ -149,6 +157,8 @@ def test_vmap_builds_the_same_pattern_as_leading_axes():
     direct = SparsePattern.from_csr(indptr, indices, (2, 2))
     assert jax.tree.all(jax.tree.map(np.array_equal, mapped, direct))
     assert {leaf.shape[:2] for leaf in jax.tree.leaves(direct.reshape(1, -1))} == {(1, 2)}
+    with pytest.raises(ValueError, match="cannot reshape"):
+        SparsePattern.window(2, 1, 1).reshape(-1, -1)
 
 
 def test_a_constant_pattern_is_planned_when_tracing():

@@ -167,6 +167,43 @@ def test_precision_follows_jax(rng, implementation):
 
 
 @every
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_the_gradient_of_an_item_that_all_see_is_summed_in_float32(dtype, implementation):
+    x, table = np.ones((4096, 1), dtype), np.tile([1, 1, 0], (4096, 1))
+    kernel = np.ones((1, 1, 1, 1), dtype)
+    assert run(x, table, kernel, x, implementation=implementation)[1][0, 0] == 4096
+    gather = lambda x: jp.paddle.rank_attention(x, table, x[:1], 1, implementation=implementation)[
+        0
+    ]
+    assert jax.vjp(gather, x)[1](x)[0][0, 0] == 4096
+
+
+def test_the_portable_sum_of_a_repeated_rank_does_not_overflow():
+    x, kernel = np.full((2, 1), 2**15, np.float16), np.full((2, 2, 1, 1), 0.25, np.float16)
+    found = jp.rank_attention(x, [[1, 1, 0, 1, 1]] * 2, kernel, implementation="xla")
+    assert found.tolist() == [[2**14]] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (("default", "highest"), "highest"),
+        ((jax.lax.Precision.HIGH, None), "high"),
+        ("F32_F32_F32", "highest"),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3, "highest"),
+        (jax.lax.DotAlgorithmPreset.DEFAULT, "default"),
+    ],
+)
+def test_precision_takes_every_form_that_matmul_does(rng, given, meant):
+    arrays = draw(rng, 3, 2, 2, 1)[:3]
+    programs = [
+        str(jax.make_jaxpr(functools.partial(jp.rank_attention, precision=precision))(*arrays))
+        for precision in (given, meant, "default" if meant != "default" else "high")
+    ]
+    assert programs[0] == programs[1] != programs[2]
+
+
+@every
 @pytest.mark.parametrize(("batch", "items"), [(7, 50), (3, 9000), (900, 23)])
 def test_a_batch_shares_the_kernel(rng, batch, items, implementation):
     x, table, kernel, d_out = draw(rng, items, 6, 5, 5, batch=(batch,))

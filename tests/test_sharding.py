@@ -150,6 +150,10 @@ def _variants():
     def attend(x, other, _):
         return jp.sparse_attention(x[0], x[1], x[1], other[0], mask=other[1])
 
+    def weigh(x, other, _):
+        pattern, valid, scale = other
+        return jp.sparse_attention_weights(x, x, pattern, query_mask=valid, scale=scale[0])
+
     variants = {
         "flattened": (lambda x, w, _: jp.kthvalue(x, 2, None, where=w, keepdims=True), x, valid),
         "flattened_mask": (lambda x, w, _: jp.top_k_mask(x, 2, None, where=w), x, valid),
@@ -163,6 +167,12 @@ def _variants():
             x,
             (floats(), valid),
         ),
+        "many_ranks": (
+            lambda x, k, _: jp.kthvalue(x, k).values,
+            lambda rng: normal(rng, (40,)),
+            integers(1, 40),
+        ),
+        "traced_scale": (weigh, floats(SEQ, 2, 4), (patterns(slice(1)), mask(SEQ), floats())),
         "integer_scores": (prune, x, (integers(0, 9, SEQ, 4), valid, valid)),
         "sizes": (merge, x, (x, floats(SEQ))),
         "one_key_head": (score, (floats(2, 4, 4), floats(SEQ, 1, 4)), (mask(2), integers(0, 4))),
@@ -320,3 +330,13 @@ def test_a_shared_gradient_sums_any_batch(rng, batch, axes):
     spread = lambda x, query: attend(x, jnp.cos(jax.lax.with_sharding_constraint(query, P(axes))))
     found = run(with_gradient(spread), mesh_of("auto"), (x, query), P())[1]
     assert_matches(found, jax.jit(with_gradient(attend))(x, np.cos(query)))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_the_gradient_of_a_long_row_sums_sharded_ranks(rng, mode):
+    x, k, mesh = rng.permutation(100).astype(np.float32), rng.integers(1, 4, 8), mesh_of(mode)
+    select = jax.vmap(lambda x, k: jp.kthvalue(x, k).values, (None, 0))
+    if mode == "shard_map":
+        select = jax.shard_map(select, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"))
+    found = run(jax.grad(lambda x, k: select(x, k).sum()), mesh, (x, k), (P(), P("a")))[1]
+    np.testing.assert_array_equal(found, (x[:, None] == k - 1).sum(1))

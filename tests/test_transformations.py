@@ -90,6 +90,12 @@ def test_transformations_match_a_loop_under_jit(subject, implementation):
         step(subject, implementation)
 
 
+@pytest.mark.parametrize("name", ["quantile", "median", "merge_tokens"])
+def test_markers_that_go_unused_do_not_trip_the_nan_check_without_jit(name):
+    with jax.disable_jit(), jax.debug_nans(True):
+        _eager(SUBJECTS[name], None)
+
+
 def _dot(a, b):
     return sum(jnp.sum(p * q) for p, q in zip(*map(float_leaves, (a, b)), strict=True))
 

@@ -100,11 +100,12 @@ def _misses_tensor_cores(platform: str, operands: Arrays, call: Call) -> bool:
     return not _suits_kernels(platform, **dict(call.options), query=operands["query"])
 
 
-def _has_few_long_walks(platform: str, operands: Arrays, call: Call) -> bool:
-    """A block of the gradient takes 64 queries past all keys, so a few leave the GPU idle."""
+def _gradient_loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
     queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
-    blocks = math.prod(call.batch_shape(operands)) * -(-queries // 64)
-    return platform == "cuda" and blocks < 16 and keys > 4096
+    if platform == "cpu":  # tiny heads do not repay the start of their products
+        return queries * keys <= 24 * 24
+    # A block takes 64 queries past all keys, so a few leave the GPU idle.
+    return math.prod(call.batch_shape(operands)) * -(-queries // 64) < 16 and keys > 4096
 
 
 # query [queries, dim] and key [keys, dim] give scores [keys]. `query_offset` is present in causal
@@ -125,6 +126,6 @@ token_scores_from_qk_op = define(
         sums=("d_key",),
         scratch=lambda _module, _heads, *, query, **_: 8 * (query.shape[0] + -query.shape[0] % 64),
         covers=_suits_kernels,
-        loses_to_xla=_has_few_long_walks,
+        loses_to_xla=_gradient_loses_to_xla,
     ),
 )

@@ -38,14 +38,15 @@ def _portable(*, x: Array, rank_offset: Array, kernel: Array, precision: str) ->
     bad = bad_pairs(rank_offset, items).any(-1, keepdims=True)
     wide = sum_dtype(x.dtype)
     is_used = counts & ~bad
-    neighbours = jnp.pad(x, ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)].astype(wide)
+    neighbours = jnp.pad(x.astype(wide), ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)]
     by_rank = jax.vmap(_add_by_rank)(neighbours, jnp.where(is_used, ranks - 1, max_rank))
     every_rank = jnp.arange(1, max_rank + 1, dtype=np.int32)
+    factor = wide if x.dtype == np.float16 else x.dtype  # a repeated rank's sum may overflow
     # Multiplies for every own rank: grouping the items would copy the kernel for each example.
     products = jnp.einsum(
         "iuf,rufo->iro",
-        by_rank.astype(x.dtype),
-        kernel,
+        by_rank.astype(factor),
+        kernel.astype(factor),
         precision=lax.Precision[precision],
     )
     out = jnp.where((own == every_rank[None])[..., None], products, 0).sum(1)

@@ -61,6 +61,7 @@ def _softmax(
     A pair that is padding or masked has the row and column just past the last.
     """
     queries, keys = query.shape[0], key.shape[0]
+    query = -query if scale < 0 else query
     rows, columns = rows_of_entries(indptr, indices.shape[0]), indices
     allowed = (rows < queries) & (columns >= 0) & (columns < keys)
     if queries and keys:
@@ -75,15 +76,17 @@ def _softmax(
     rows, columns = jnp.where(allowed, rows, queries), jnp.where(allowed, columns, keys)
 
     def dot(_carry: None, pair: list[Array]) -> tuple[None, Array]:
-        return None, (_gather(query, pair[0]) * _gather(key, pair[1])).sum(-1) * scale
+        return None, (_gather(query, pair[0]) * _gather(key, pair[1])).sum(-1)
 
-    logits = _scan_pairs(dot, None, queries + keys, (rows, queries), (columns, keys))[1]
-    lowest = jnp.full(queries + 1, jnp.finfo(logits.dtype).min, logits.dtype)
-    peak = lowest.at[rows].max(lax.stop_gradient(logits))
-    weights = jnp.where(allowed, jnp.exp(logits - peak[rows]), 0)
+    products = _scan_pairs(dot, None, queries + keys, (rows, queries), (columns, keys))[1]
+    lowest = jnp.full(queries + 1, jnp.finfo(products.dtype).min, products.dtype)
+    peak = lowest.at[rows].max(lax.stop_gradient(products))
+    # Scaling comes last: fused with the subtraction, it would leave a huge peak off zero.
+    weights = jnp.where(allowed, jnp.exp((products - peak[rows]) * abs(scale)), 0)
     total = jnp.zeros_like(peak).at[rows].add(weights)
     total = jnp.where(total == 0, 1, total)
-    return rows, columns, weights / total[rows], (peak + jnp.log(total))[:queries] / math.log(2)
+    lse = (peak * abs(scale) + jnp.log(total)) / math.log(2)
+    return rows, columns, weights / total[rows], lse[:queries]
 
 
 def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -> Arrays:
