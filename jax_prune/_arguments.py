@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_prune._core.batch import Shape
-from jax_prune._ops.elements import spoilt
+from jax_prune._ops.elements import spoilt, widened
 from jax_prune._ops.take_rows import through_key_data
 
 INT32_MAX = 2**31 - 1
@@ -225,7 +225,11 @@ def fill_value(value: Any, tokens: Input) -> Input:
 def _has_changed(number: Array, converted: Array) -> Array:
     """Comparing them directly would promote both, which can wrap round too."""
     signs = [x.astype(np.float32) < 0 for x in (number, converted)]
-    return (converted.astype(number.dtype) != number) | (signs[0] != signs[1])
+    changed = (converted.astype(number.dtype) != number) | (signs[0] != signs[1])
+    if jnp.issubdtype(number.dtype, jnp.floating) and converted.dtype != np.bool_:
+        # The greatest integer, at which a conversion stops, may round back to the same float.
+        changed |= widened(number) >= jnp.iinfo(converted.dtype).max + 1.0
+    return changed
 
 
 def check_ndim(name: str, value: Input, layout: str) -> None:

@@ -11,7 +11,7 @@ from jax import Array
 from jax_prune import _arguments as args
 from jax_prune._core import sharding
 from jax_prune._core.batch import Arrays, Shape
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import widened
 
 _MAX_DIM = 256
 
@@ -88,7 +88,7 @@ def static_scale(
 @jax.jit
 def _scaled(arrays: Arrays, scale: Array, query_mask: Array | None) -> Arrays:
     """In the dtype of sums, since 16 bits would round the scaled query, or overflow."""
-    wide = {name: x.astype(sum_dtype(x.dtype)) for name, x in arrays.items()}
+    wide = jax.tree.map(widened, arrays)
     query = wide["query"]
     if query_mask is not None:  # the scale's gradient multiplies the query, padding too
         ndim = max(query.ndim, query_mask.ndim + 2)

@@ -108,6 +108,7 @@ def _attend(
     out_shape = arrays["value"].shape
     batch, heads, seq, _ = out_shape
     masks = {name: x.astype(bool) for name, x in masks.items() if x is not None}
+    invalid_rows = patterns.operands_of(pattern)["invalid_rows"]
     has_joint_axis = len(pattern.leading_shape) == 1
     if has_joint_axis:
         pattern = pattern.reshape(batch, heads)
@@ -136,4 +137,5 @@ def _attend(
     if origins is not None:
         origins = args.with_ndim(origins, softmax.ndim)
         softmax = add_rows(softmax, origins, softmax.shape, distinct=True)
+        softmax = attention.mark_lost_rows(softmax, args.with_ndim(invalid_rows, softmax.ndim))
     return out, softmax

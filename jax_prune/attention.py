@@ -167,13 +167,13 @@ def _attend(
     )
     if "value" in arrays:
         return heads.join(results["out"]).astype(dtype)
-    weights = _mark_lost_rows(results["weights"].astype(dtype), operands)
+    weights = results["weights"].astype(dtype)
+    weights = mark_lost_rows(weights, operands["invalid_rows"], operands.get("query_mask"))
     return weights.reshape(*weights.shape[:-3], heads.query_heads, weights.shape[-1])
 
 
-def _mark_lost_rows(weights: Array, operands: dict[str, Array]) -> Array:
+def mark_lost_rows(weights: Array, invalid: Array, query_mask: Array | None = None) -> Array:
     """An invalid row has no entries that could hold its marker, so its whole matrix gets it."""
-    parts = weights, operands["invalid_rows"], operands.get("query_mask")
-    weights, invalid, query_mask = sharding.whole(parts, -1)
+    weights, invalid, query_mask = sharding.whole((weights, invalid, query_mask), -1)
     invalid = invalid if query_mask is None else invalid & query_mask
     return spoilt(weights, invalid.any(-1, keepdims=True))

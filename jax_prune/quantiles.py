@@ -200,6 +200,7 @@ def _quantile(
     found, axis = select(kthvalue_op, rows, where, ranks, axis, implementation, **options)
     low, high = jnp.unstack(found.values.astype(dtype), axis=axis)
     has_low, has_high = jnp.unstack(found.indices < length, axis=axis)
+    low = jnp.where(has_low, low, 0)  # a marker would reach the gradient for q
     fraction = jnp.broadcast_to(place["fraction"], low.shape)
     high = jnp.where(has_high & (fraction > 0), high, low)
     if method in ("linear", "midpoint"):

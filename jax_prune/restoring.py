@@ -14,6 +14,7 @@ from jax_prune import _eager as eager
 from jax_prune._core import sharding
 from jax_prune._core.batch import Call
 from jax_prune._core.operation import Implementation
+from jax_prune._ops.elements import widened
 from jax_prune._ops.take_rows import place_rows, through_key_data
 from jax_prune._token_trees import read_tokens
 
@@ -83,7 +84,8 @@ def _restore_tokens(
         if fill is not None:
             is_empty = jnp.expand_dims(places == count, range(places.ndim, rows.ndim))
             rows, is_empty = sharding.alike((rows, is_empty), range(places.ndim))
-            rows = jnp.where(is_empty, fill, rows)
+            filled = jnp.broadcast_to(widened(fill), rows.shape)  # whose gradient is a long sum
+            rows = jnp.where(is_empty, filled.astype(rows.dtype), rows)
         return wrap(rows)
 
     leaves, structure = jax.tree.flatten(tokens)

@@ -292,6 +292,15 @@ def test_huge_logits(rng, dtype, length, way):
     assert_close_in(way, pull(arrays[3])[0], gradients[2])
 
 
+def test_the_portable_form_sums_its_gradients_in_float32():
+    zeros, pattern = (
+        jnp.zeros((4096, 1, 1), jnp.bfloat16),
+        jp.SparsePattern.window(4096, 4096, 4096),
+    )
+    attend = lambda value: jp.sparse_attention(zeros, zeros, value, pattern, implementation="xla")
+    assert (jax.vjp(attend, zeros)[1](zeros + 1)[0] == 1).all()
+
+
 def test_the_portable_softmax_of_logits_beyond_the_digits_of_float32(rng):
     dense = rng.random((64, 64)) < 0.2
     query, key, value, _ = draw(rng, 64, 64, dims=(32, 8))

@@ -315,6 +315,8 @@ def test_bad_input(call, error, message):
         (np.int8, 300, -128),
         (np.int32, np.uint32(2**31 + 5), -(2**31)),
         (np.int32, np.nan, -(2**31)),
+        (np.int32, 2.0**31, -(2**31)),
+        (np.int32, np.float16(np.inf), -(2**31)),
         (np.int32, 1.5, -(2**31)),
         (np.int8, -100.0, -100),
         (np.uint8, 200, 200),

@@ -358,3 +358,16 @@ CSR = ([0, 1, 2] * 2, [0, 1] * 2)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_bad_traced_pointers_give_nan_for_probabilities(bad):
+    x, columns = np.ones((1, 2, 3, 8), np.float32), np.tile(np.arange(3), (2, 1))
+    pointers = np.tile(np.arange(4), (2, 1))
+    pointers[bad] = 0, 2, 1, 3
+    softmax = jax.jit(lambda mask: paddle.sparse_attention(x, x, x, mask, return_softmax=True)[1])
+    assert np.isnan(softmax((pointers.ravel(), columns.ravel()))).all()
+    expected = np.ones((2, 3))
+    expected[bad] = np.nan
+    found = softmax(BCSR((np.ones((2, 3)), columns, pointers), shape=(2, 3, 3)))
+    np.testing.assert_array_equal(found, expected)

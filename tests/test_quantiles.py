@@ -143,6 +143,11 @@ def test_the_gradients_of_many_quantiles_add_up(rng, dtype, length, implementati
     assert_close(jax.grad(quantile)(order.T.astype(dtype)), shares.T, roundings=2)
 
 
+def test_an_empty_row_stays_out_of_the_gradient_for_q():
+    first = lambda q: jp.quantile([[1.0, 4.0], [2.0, 3.0]], q, 1, where=[[1], [0]])[0]
+    assert jax.grad(first)(0.3) == 3
+
+
 def test_the_gradient_takes_no_copy_of_x_for_each_q():
     x = jax.ShapeDtypeStruct((10**6,), np.float32)
     gradient = jax.jit(jax.grad(lambda x: jp.quantile(x, np.linspace(0, 1, 256)).sum()))

@@ -106,3 +106,10 @@ def test_bad_input(change, error, message):
     arguments = {"tokens": np.ones((2, 3), np.uint8), "indices": [0, 1], "length": 4}
     with pytest.raises(error, match=message):
         jp.restore_tokens(**(arguments | change))
+
+
+def test_the_gradient_of_the_fill_value_is_summed_in_float32():
+    tokens, fill = np.zeros((8, 1, 16), jnp.bfloat16), jnp.bfloat16(1)
+    restore = lambda fill: jp.restore_tokens(tokens, np.zeros((8, 1), int), 1025, fill_value=fill)
+    restored, pull = jax.vjp(restore, fill)
+    assert pull(jnp.ones_like(restored))[0] == 8 * 1024 * 16

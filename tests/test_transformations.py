@@ -181,3 +181,23 @@ def test_kernels_take_spare_copies_of_what_is_shared(monkeypatch, name, axes):
     usual = run()
     monkeypatch.setattr(partitioning, "partitioned_devices", lambda _: 2)
     assert_matches(run(), usual)
+
+
+FEW_ROWS = {
+    "prune_tokens": lambda x, n: jp.prune_tokens(x, jnp.arange(len(x)) % n[0], 3).tokens,
+    "last_tokens": jp.last_tokens,
+    "pack": lambda x, n: jp.pack(x.reshape(4, -1, 8), n, size=12).tokens,
+    "unpack": lambda x, n: jp.unpack(x, n, 4),
+}
+
+
+@pytest.mark.parametrize("name", FEW_ROWS)
+def test_examples_that_take_few_rows_of_one_x_share_its_gradient(rng, name):
+    x, lengths = rng.standard_normal((1000, 8), np.float32), rng.integers(1, 6, (64, 4), np.int32)
+    lengths[0, 1] = -1
+    loss = lambda x, n: jnp.nancumsum(FEW_ROWS[name](x, n)).sum()
+    together = jax.jit(jax.grad(lambda x, n: jax.vmap(loss, (None, 0))(x, n).sum()))
+    apart = jax.vmap(jax.grad(loss), (None, 0))(x, lengths)
+    np.testing.assert_array_equal(together(x, lengths), apart.sum(0))
+    memory = together.lower(x, lengths).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < apart.nbytes / 2

@@ -12,6 +12,11 @@ def sum_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def widened(x: Array) -> Array:
+    """Floats in the dtype of their sums, and anything else as it is."""
+    return x.astype(sum_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def invalid_marker(dtype: Any) -> np.ndarray:
     """What stands in for a result that bad input on the device has spoilt."""
     if jnp.issubdtype(dtype, jnp.inexact):

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import gather, sum_dtype
+from jax_prune._ops.elements import gather, sum_dtype, widened
 from jax_prune._ops.take_rows import invert_indices
 
 
@@ -34,7 +34,7 @@ def _deal_shapes(*, metric: ShapeDtypeStruct, mask: Any = None) -> Shapes:
 def _deal(*, metric: Array, mask: Array | None = None) -> Arrays:
     length = metric.shape[0]
     if mask is None:
-        norms = jnp.linalg.norm(metric.astype(sum_dtype(metric.dtype)), axis=1)
+        norms = jnp.linalg.norm(widened(metric), axis=1)
         norms = jnp.where(norms == 0, 1, norms)
         return {"metric": metric, "norms": jnp.where(jnp.isfinite(norms), norms, 0)}
     order = invert_indices(_ranks(mask, length), length)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.operation import Operation
 from jax_prune._ops import slots
@@ -113,12 +113,7 @@ def _define(packs: bool) -> Operation:
 
     def transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
         shape, inverse = linear["x"].shape, unpack_op if packs else pack_op
-        size = shape[call.batch_ndim]
-        return {
-            "x": sum_to(
-                slots.bind_linear(inverse, known, cotangents["rows"], call, size=size), shape
-            )
-        }
+        return slots.transpose(operation, inverse, known, shape, cotangents["rows"], call)
 
     operation = define(
         "pack" if packs else "unpack",

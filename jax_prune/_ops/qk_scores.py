@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import sum_dtype, widened
 
 # The portable form takes so many queries at a time, or fewer to stay within so many logits.
 _CHUNK_QUERIES = 256
@@ -40,8 +40,7 @@ def _in_chunks(per_query: list[Any], keys: int) -> list[Any]:
 
 def _without_padding(x: Array, mask: Array | None) -> Array:
     """Zeros, so that NaN in padding reaches no product and no gradient."""
-    x = x.astype(sum_dtype(x.dtype))
-    return x if mask is None else jnp.where(mask[:, None], x, 0)
+    return widened(x if mask is None else jnp.where(mask[:, None], x, 0))
 
 
 def _portable(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._ops import slots
 from jax_prune._ops.take_rows import invert_indices
@@ -56,10 +56,9 @@ def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -
 
 
 def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
-    shape = linear["x"].shape
-    options = {"size": shape[call.batch_ndim], "transposed": not dict(call.options)["transposed"]}
-    rows = slots.bind_linear(rebuild_padding_op, known, cotangents["rows"], call, **options)
-    return {"x": sum_to(rows, shape)}
+    shape, rows, both = linear["x"].shape, cotangents["rows"], rebuild_padding_op
+    transposed = not dict(call.options)["transposed"]
+    return slots.transpose(both, both, known, shape, rows, call, transposed=transposed)
 
 
 # `transposed` puts the rows back among `size` tokens.

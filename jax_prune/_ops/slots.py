@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_prune._core.batch import Arrays, Call
+from jax_prune._core.batch import Arrays, Call, Shape, sum_to
 from jax_prune._core.kernel import Kernel
 from jax_prune._core.operation import Operation
+from jax_prune._ops.add_rows import add_rows, is_thinly_shared
 from jax_prune._ops.elements import gather
 from jax_prune._ops.take_rows import marker_attributes, marker_of, refuse_packed
 
@@ -144,3 +145,22 @@ def kernel(count_slots: Callable[..., int]) -> Kernel:
         takes_symbolic_sizes=True,
         refuses=refuse_packed,
     )
+
+
+def transpose(
+    operation: Operation,
+    inverse: Operation,
+    known: Arrays,
+    shape: Shape,
+    rows: Array,
+    call: Call,
+    **options: Any,
+) -> Arrays:
+    """The gradient for the `x` of `operation`. `inverse` with `options` copies its rows back."""
+    axis = call.batch_ndim
+    if not is_thinly_shared(shape, rows.shape, axis):
+        copied = bind_linear(inverse, known, rows, call, size=shape[axis], **options)
+        return {"x": sum_to(copied, shape)}
+    numbers = jnp.expand_dims(jnp.arange(1, shape[axis] + 1, dtype=np.int32), range(axis))
+    sources = bind_linear(operation, known, numbers, call) - 1
+    return {"x": add_rows(rows, sources, shape, distinct=True)}

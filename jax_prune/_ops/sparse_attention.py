@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import sum_dtype, widened
 from jax_prune._ops.plan_pattern import rows_of_entries
 from jax_prune._ops.plan_tiles import most_tiles
 
@@ -24,7 +24,7 @@ _PAIRS_PER_TOKEN = 4
 
 def _gather(x: Array, indices: Array) -> Array:
     """Zeros for a dropped pair, so that NaN in padding reaches no product and no gradient."""
-    x = jnp.pad(x.astype(sum_dtype(x.dtype)), [(0, 1)] + [(0, 0)] * (x.ndim - 1))
+    x = jnp.pad(x, [(0, 1)] + [(0, 0)] * (x.ndim - 1))
     return x.at[indices].get(mode="clip")
 
 
@@ -61,6 +61,7 @@ def _softmax(
     A pair that is padding or masked has the row and column just past the last.
     """
     queries, keys = query.shape[0], key.shape[0]
+    query, key = widened(query), widened(key)  # before the scans, which sum their gradients
     query = -query if scale < 0 else query
     rows, columns = rows_of_entries(indptr, indices.shape[0]), indices
     allowed = (rows < queries) & (columns >= 0) & (columns < keys)
@@ -91,7 +92,7 @@ def _softmax(
 
 def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -> Arrays:
     rows, columns, weights, lse = _softmax(query=query, **rest)
-    queries, keys = query.shape[0], value.shape[0]
+    queries, keys, value = query.shape[0], value.shape[0], widened(value)
 
     def add(out: Array, pair: list[Array]) -> tuple[Array, None]:
         return out.at[pair[0]].add(pair[2][:, None] * _gather(value, pair[1])), None

@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_prune._core.batch import Arrays, Call, Shapes, sum_to
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.add_rows import add_rows
+from jax_prune._ops.add_rows import add_rows, is_thinly_shared
 from jax_prune._ops.elements import as_words, gather, invalid_marker, scatter
 
 
@@ -66,11 +66,12 @@ def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -
 
 def _transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
     shape, indices, rows = linear["x"].shape, known["indices"], cotangents["rows"]
-    length, distinct = shape[call.batch_ndim], dict(call.options)["distinct"]
-    if distinct and math.prod(shape[call.batch_ndim + 1 :]) != 1:
-        # Each row has at most one source, so the transpose is a row copy too.
-        return {"x": sum_to(place_rows(rows, indices, length, call, checks=False)["rows"], shape)}
-    return {"x": add_rows(rows, indices, shape, distinct=distinct)}
+    axis, distinct = call.batch_ndim, dict(call.options)["distinct"]
+    is_wide = math.prod(shape[axis + 1 :]) != 1
+    if not (distinct and is_wide) or is_thinly_shared(shape, rows.shape, axis):
+        return {"x": add_rows(rows, indices, shape, distinct=distinct)}
+    # Each row has at most one source, so the transpose is a row copy too.
+    return {"x": sum_to(place_rows(rows, indices, shape[axis], call, checks=False)["rows"], shape)}
 
 
 def invert_indices(indices: Array, length: int) -> Array:
