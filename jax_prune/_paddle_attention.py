@@ -44,7 +44,7 @@ def _read_csr(csr: Any, matrices: int, seq: int) -> FlatCsr | _BatchedCsr:
         )
     if csr.shape[-2:] != (seq, seq):
         raise ValueError(f"sparse_mask must hold matrices of {(seq, seq)}, got {csr.shape[-2:]}")
-    return _BatchedCsr(*_pattern_inputs.csr(csr.indptr, csr.indices, (seq, seq)))
+    return _BatchedCsr(*_pattern_inputs.csr(csr.indptr, csr.indices, (seq, seq), pads_columns=True))
 
 
 @eager.jit

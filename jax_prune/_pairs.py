@@ -27,6 +27,10 @@ def of_csr(indptr: Array, indices: Array) -> Pairs:
     return Pairs(found["rows"], args.to_int32(indices), found["invalid_rows"])
 
 
+def of_broadcast_csr(indptr: Array, indices: Array, *leading: int) -> Pairs:
+    return of_csr(jnp.broadcast_to(indptr, (*leading, indptr.shape[-1])), indices)
+
+
 def of_edges(rows: Array, columns: Array, where: Array | None, queries: int) -> Pairs:
     where = None if where is None else where.astype(bool)
     return Pairs(args.to_int32(rows), args.to_int32(columns), jnp.zeros(queries, bool), where)

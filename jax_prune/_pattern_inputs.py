@@ -16,7 +16,10 @@ def read_shape(shape: Any) -> tuple[int, int]:
     return queries, args.static_int("keys", shape[1], 0, limit)
 
 
-def csr(indptr: Any, indices: Any, shape: tuple[int, int]) -> tuple[args.Input, args.Input]:
+def csr(
+    indptr: Any, indices: Any, shape: tuple[int, int], *, pads_columns: bool = False
+) -> tuple[args.Input, args.Input]:
+    """With `pads_columns`, a column past the last is padding, as in a BCSR."""
     queries, keys = shape
     indptr, indices = args.integers("indptr", indptr), args.integers("indices", indices)
     args.check_ndim("indptr", indptr, "..., queries + 1")
@@ -29,6 +32,8 @@ def csr(indptr: Any, indices: Any, shape: tuple[int, int]) -> tuple[args.Input, 
     if not args.is_traced(indptr):
         check_pointers("indptr", np.asarray(indptr), indices.shape[-1])
         in_use = np.arange(indices.shape[-1]) < np.asarray(indptr)[..., -1:]
+        if pads_columns and not args.is_traced(indices):
+            in_use = in_use & (np.asarray(indices) < keys)
         check_tokens("indices", indices, in_use, keys)
     return indptr, indices
 
@@ -64,6 +69,7 @@ def blocks(
         raise ValueError(
             f"shape must end in the last of {mask.shape[-2:]} blocks of {block}, got {shape}"
         )
+    block = tuple(min(side, max(n, 1)) for side, n in zip(block, shape, strict=True))
 
     if args.is_traced(mask):
         if size is None:

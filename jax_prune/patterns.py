@@ -128,8 +128,10 @@ class SparsePattern:
                 f"sparse ones; got {matrix!r:.80}"
             )
         shape = matrix.shape[-2], matrix.shape[-1]
-        indptr = getattr(matrix, "indptr", None)
-        queries, keys, where = at_once_if_concrete(_stored, indptr, matrix.indices, *matrix.shape)
+        if hasattr(matrix, "indptr"):
+            csr = inputs.csr(matrix.indptr, matrix.indices, shape, pads_columns=True)
+            return _plan(_pairs.of_broadcast_csr, csr, matrix.shape[:-2], shape[1])[0]
+        queries, keys, where = at_once_if_concrete(_stored, matrix.indices, *matrix.shape)
         return cls.from_edges(queries, keys, shape, where=where)
 
     @classmethod
@@ -201,15 +203,10 @@ def _reshaped(pattern: SparsePattern, *shape: int) -> SparsePattern:
 
 
 @eager.jit
-def _stored(indptr: Array | None, indices: Array, *shape: int) -> list[Array]:
-    """The rows and columns of a BCSR, or without `indptr` a BCOO, and which are no padding."""
-    if indptr is None:
-        ends = jnp.unstack(sharding.whole(indices, -1), axis=-1)
-    else:
-        ends = _pairs.of_csr(indptr, indices)[:2]
-    rows, columns = sharding.whole(
-        [jnp.broadcast_to(x, shape[:-2] + x.shape[-1:]) for x in ends], -1
-    )
+def _stored(indices: Array, *shape: int) -> list[Array]:
+    """The rows and columns of a BCOO, and which are no padding."""
+    indices = sharding.whole(args.to_int32(indices), -2, -1)
+    rows, columns = jnp.unstack(jnp.broadcast_to(indices, shape[:-2] + indices.shape[-2:]), axis=-1)
     return [rows, columns, (rows < shape[-2]) & (columns < shape[-1])]
 
 

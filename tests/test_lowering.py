@@ -167,6 +167,9 @@ def test_the_default_takes_the_faster_form_on_a_cpu():
     gradient = jax.grad(lambda x: jp.token_scores_from_qk(x, x)[0])
     assert calls(gradient, 64, 4, 8) == ["token_scores_from_qk_grad"]
     assert not calls(gradient, 8, 4, 8)
+    mix = lambda kernel: jp.rank_attention(kernel[0, 0].T[:1], [[1, 1, 0]], kernel)
+    assert calls(mix, 1, 1, 16, 16) == ["rank_attention"]
+    assert not calls(mix, 1, 1, 4, 4)
 
 
 @on_linux

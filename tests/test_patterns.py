@@ -122,6 +122,29 @@ def test_sparse_matrices(rng):
         assert_holds(jax.jit(SparsePattern.from_sparse)(padded), dense)
 
 
+@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+def test_a_sparse_matrix_may_be_larger_than_its_index_dtype_counts(kind):
+    ends = np.array([[1, 2], [200, 250]], np.uint8)
+    indptr = np.searchsorted(ends[:, 0], np.arange(301)).astype(np.uint8)
+    parts = (ends,) if kind is sparse.BCOO else (ends[:, 1], indptr)
+    pattern = SparsePattern.from_sparse(kind((np.ones(2), *parts), shape=(300, 300)))
+    assert (pattern.indptr.tolist(), pattern.indices.tolist()) == (indptr.tolist(), [2, 250])
+
+
+def test_a_bcsr_pads_with_columns_and_has_its_pointers_checked():
+    matrix = lambda indptr: sparse.BCSR((np.ones(4), np.arange(4), indptr), shape=(3, 3))
+    assert_holds(SparsePattern.from_sparse(matrix(np.array([0, 1, 2, 4]))), np.eye(3, dtype=bool))
+    falling = np.array([0, 2, 1, 3])
+    with pytest.raises(ValueError, match="indptr must not fall"):
+        SparsePattern.from_sparse(matrix(falling))
+    assert spoilt_rows(jax.jit(SparsePattern.from_sparse)(matrix(falling))) == [0, 1, 1]
+
+
+def test_a_block_beyond_the_shape_takes_no_room():
+    pattern = SparsePattern.from_blocks([[1], [0]], (2, 2**20), shape=(3, 3))
+    assert (pattern.indptr.tolist(), pattern.indices.tolist()) == ([0, 3, 6, 6], [0, 1, 2] * 2)
+
+
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [

@@ -1,5 +1,6 @@
 """Sums, for each item, its neighbours' features times the weights of the two ranks."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_prune._core.batch import Arrays, Shapes
+from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import sum_dtype
+from jax_prune._ops.elements import widened
 
 _PARTIAL_SUMS_BYTES = 2**25
 
@@ -36,12 +37,11 @@ def _portable(*, x: Array, rank_offset: Array, kernel: Array, precision: str) ->
     items, max_rank = x.shape[0], kernel.shape[0]
     own, ranks, rows, counts = read_table(rank_offset)
     bad = bad_pairs(rank_offset, items).any(-1, keepdims=True)
-    wide = sum_dtype(x.dtype)
     is_used = counts & ~bad
-    neighbours = jnp.pad(x.astype(wide), ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)]
+    neighbours = jnp.pad(widened(x), ((0, 1), (0, 0)))[jnp.where(is_used, rows, items)]
     by_rank = jax.vmap(_add_by_rank)(neighbours, jnp.where(is_used, ranks - 1, max_rank))
     every_rank = jnp.arange(1, max_rank + 1, dtype=np.int32)
-    factor = wide if x.dtype == np.float16 else x.dtype  # a repeated rank's sum may overflow
+    factor = np.float32 if x.dtype == np.float16 else x.dtype  # a repeated rank's sum may overflow
     # Multiplies for every own rank: grouping the items would copy the kernel for each example.
     products = jnp.einsum(
         "iuf,rufo->iro",
@@ -71,12 +71,18 @@ def _gradient_scratch(
     return jax.core.max_dim(d_x_sums, jax.core.min_dim(room, enough))
 
 
+def _is_too_narrow(platform: str, operands: Arrays, _call: Call) -> bool:
+    """On a CPU, a pair's bookkeeping then outweighs its product for every rank."""
+    features, outputs = operands["kernel"].shape[-2:]
+    return platform == "cpu" and (features + 1) * (outputs + 4) < 110
+
+
+_kernel = functools.partial(Kernel, takes_symbolic_sizes=True, loses_to_xla=_is_too_narrow)
+
 rank_attention_op = define(
     "rank_attention",
     shapes=_shapes,
     portable=_portable,
-    kernel=Kernel(scratch=_sorting_scratch, takes_symbolic_sizes=True),
-    gradient_kernel=Kernel(
-        sums=("d_kernel",), scratch=_gradient_scratch, takes_symbolic_sizes=True
-    ),
+    kernel=_kernel(scratch=_sorting_scratch),
+    gradient_kernel=_kernel(sums=("d_kernel",), scratch=_gradient_scratch),
 )
