@@ -68,7 +68,6 @@ def fused_token_prune(
     """
     attn, x, mask = args.floats("attn", attn), args.array("x", x), args.read("mask", mask)
     args.check_ndim("attn", attn, "batch, heads, seq, seq")
-    read_tokens("x", x, (attn.shape[0], attn.shape[3]), "attn's batch and seq")
     args.check_broadcasts("mask", mask, attn.shape, "the shape of attn")
     if mask.dtype != np.bool_ and args.on_host(mask) and mask.dtype != attn.dtype:
         mask = mask >= 0
@@ -78,6 +77,7 @@ def fused_token_prune(
         )
     k = np.shape(new_mask)[2] if np.ndim(new_mask) else new_mask
     k = args.static_int("the k of new_mask", k, 0, attn.shape[3])
+    x = read_tokens("x", x, (attn.shape[0], attn.shape[3]), "attn's batch and seq")
     return _prune(attn, x, mask, k, bool(keep_first_token), bool(keep_order), implementation)
 
 

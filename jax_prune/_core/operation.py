@@ -27,6 +27,7 @@ class Operation:
       portable: the XLA form, on the whole batch.
       kernel: present if some platform has a handler.
       summed: for a result, the batch axes over which it is a sum, and so has size 1.
+      on_many_devices: a form to take in place of `portable` where the partitioner may split it.
     """
 
     def __init__(
@@ -36,12 +37,14 @@ class Operation:
         portable: Callable[[Arrays, Call], Arrays],
         kernel: Kernel | None = None,
         summed: Mapping[str, tuple[int, ...]] | None = None,
+        on_many_devices: Callable[[Arrays, Call], Arrays] | None = None,
     ) -> None:
         self.name = name
         self.shapes = shapes
         self.portable = portable
         self.kernel = kernel
         self.summed = summed or {}
+        self.on_many_devices = on_many_devices
 
         self.primitive = Primitive(native.target_name(name))
         self.primitive.multiple_results = True
@@ -121,6 +124,8 @@ class Operation:
                 assert self.kernel
                 devices = partitioning.partitioned_devices(ctx)
                 results = self.kernel.run(self.name, platform, devices, operands, shapes, call)
+            elif self.on_many_devices and partitioning.partitioned_devices(ctx) > 1:
+                results = self.on_many_devices(operands, call)
             else:
                 results = self.portable(operands, call)
             return [results[name] for name in shapes]

@@ -115,6 +115,9 @@ def attention(draw_pattern, length, capacity, dim, dtype=np.float32, **options):
         )
         out[:, is_invalid] = np.nan
         weights = np.pad(weights[..., mask], [(0, 0), (0, 0), (0, capacity - mask.sum())])
+        if is_invalid.any():
+            weights[...] = np.nan
+            gradients = (*gradients[:3], *map(np.zeros_like, gradients[3:]))
         expected = {"out": out, "weights": weights, "gradients": gradients}
         return (query, key, value, d_out, pattern, offsets), expected
 
