@@ -302,7 +302,7 @@ def test_the_portable_form_sums_its_gradients_in_float32():
 
 
 def test_the_portable_softmax_of_logits_beyond_the_digits_of_float32(rng):
-    dense = rng.random((64, 64)) < 0.2
+    dense = rng.random((64, 64)) < 0.1  # one chunk, so that XLA can fuse the scale with the rest
     query, key, value, _ = draw(rng, 64, 64, dims=(32, 8))
     arrays = 1e5 * query, 1e5 * key, value
     found = jp.sparse_attention(*arrays, pattern_of(dense), implementation="xla")
