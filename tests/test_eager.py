@@ -100,7 +100,7 @@ def test_paddles_matrices_are_validated_and_then_planned_in_the_same_program(is_
     assert len(programs(attend, x, good)) == 1
     assert "plan_pattern" not in str(jax.make_jaxpr(lambda x: attend(x, good))(x))
     with pytest.raises(ValueError, match=r"(cols|indices) must lie in 0\.\.1"):
-        attend(x, matrices([1, -1]))
+        attend(x, matrices([1, 2 if is_flat else -1]))  # a BCSR pads with columns past the last
 
 
 @pytest.mark.parametrize(
