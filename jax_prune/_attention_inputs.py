@@ -89,13 +89,18 @@ def static_scale(
 def _scaled(arrays: Arrays, scale: Array, query_mask: Array | None) -> Arrays:
     """In the dtype of sums, since 16 bits would round the scaled query, or overflow."""
     wide = jax.tree.map(widened, arrays)
-    query = wide["query"]
-    if query_mask is not None:  # the scale's gradient multiplies the query, padding too
-        ndim = max(query.ndim, query_mask.ndim + 2)
-        keeps = args.with_ndim(query_mask.astype(bool)[..., None, None], ndim)
-        query, keeps = sharding.alike((args.with_ndim(query, ndim), keeps), range(ndim))
-        query = jnp.where(keeps, query, 0)
+    query = zero_padding(wide["query"], query_mask, feature_ndim=2)
     return wide | {"query": query * scale.astype(query.dtype)}
+
+
+def zero_padding(x: Array, keeps: args.Input | None, feature_ndim: int = 1) -> Array:
+    """The gradient of a factor multiplies `x`, so NaN in padding must go before the product."""
+    if keeps is None:
+        return x
+    ndim = max(x.ndim, keeps.ndim + feature_ndim)
+    keeps = jnp.expand_dims(keeps.astype(bool), range(-feature_ndim, 0))
+    x, keeps = sharding.alike([args.with_ndim(y, ndim) for y in (x, keeps)], range(ndim))
+    return jnp.where(keeps, x, jnp.zeros((), x.dtype))
 
 
 def with_keys_for_each_shard(arrays: Arrays) -> Arrays:

@@ -84,13 +84,13 @@ def attend_over_pattern(
     masks = _masks({"key_mask": key_mask, "query_mask": query_mask}, mask, batch, queries, keys)
 
     query, key, value = layer.project(
-        _zero_padding(inputs_q, masks.get("query_mask")),
-        _zero_padding(x_k, masks.get("key_mask")),
-        _zero_padding(x_v, masks.get("key_mask")),
+        inputs.zero_padding(inputs_q, masks.get("query_mask")),
+        inputs.zero_padding(x_k, masks.get("key_mask")),
+        inputs.zero_padding(x_v, masks.get("key_mask")),
     )
     causal: dict[str, Any] = {"is_causal": is_causal, "query_offset": query_offset}
     attended = sparse_attention(query, key, value, pattern, **masks, **causal, **layer.options)
-    return _zero_padding(layer.out(attended), masks.get("query_mask"))
+    return inputs.zero_padding(layer.out(attended), masks.get("query_mask"))
 
 
 def _masks(
@@ -108,15 +108,6 @@ def _masks(
     if "key_mask" in masks:
         keeps = keeps & args.to_bool(masks["key_mask"], keeps.ndim)
     return masks | {"key_mask": keeps}
-
-
-def _zero_padding(x: Array, keeps: args.Input) -> Array:
-    """A projection's gradient multiplies its input, so NaN in padding must go before it."""
-    if keeps is None:
-        return x
-    ndim = max(x.ndim, keeps.ndim + 1)
-    keeps = args.with_ndim(keeps.astype(bool)[..., None], ndim)
-    return jnp.where(keeps, args.with_ndim(x, ndim), jnp.zeros((), x.dtype))
 
 
 def attend_and_prune(
@@ -155,7 +146,7 @@ def attend_and_prune(
     )
     out = layer.out(dense_attention(query, key, value, valid, **layer.options))
     if mask is not None or num_keep is not None:
-        out = _zero_padding(out, in_use)
+        out = inputs.zero_padding(out, in_use)
     if positions is not None:
         indices = jnp.take_along_axis(positions, indices, -1, mode="fill", fill_value=seq)
     return Pruned((x, out), indices, in_use)

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import widened
+from jax_prune._ops.elements import spoilt, widened
 
 _PARTIAL_SUMS_BYTES = 2**25
 
@@ -50,7 +50,7 @@ def _portable(*, x: Array, rank_offset: Array, kernel: Array, precision: str) ->
         precision=lax.Precision[precision],
     )
     out = jnp.where((own == every_rank[None])[..., None], products, 0).sum(1)
-    return {"out": jnp.where(bad, np.nan, out).astype(x.dtype)}
+    return {"out": spoilt(out, bad).astype(x.dtype)}
 
 
 def _shapes(*, x: ShapeDtypeStruct, kernel: ShapeDtypeStruct, **_: Any) -> Shapes:

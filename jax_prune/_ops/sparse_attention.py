@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
-from jax_prune._ops.elements import sum_dtype, widened
+from jax_prune._ops.elements import spoilt, sum_dtype, widened
 from jax_prune._ops.plan_pattern import rows_of_entries
 from jax_prune._ops.plan_tiles import most_tiles
 
@@ -99,8 +99,8 @@ def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -
 
     out = jnp.zeros((queries + 1, value.shape[1]), weights.dtype)
     out = _scan_pairs(add, out, queries + keys, (rows, queries), (columns, keys), (weights, 0))[0]
-    spoilt = invalid_rows & rest.get("query_mask", True)
-    out = jnp.where(spoilt[:, None], np.nan, out[:queries])
+    is_invalid = invalid_rows & rest.get("query_mask", True)
+    out = spoilt(out[:queries], is_invalid[:, None])
     return {"out": out.astype(query.dtype), "lse": lse}
 
 
