@@ -14,7 +14,8 @@ import pytest
 import jax_prune as jp
 from tests import references, test_merging, test_qk_scores, test_selection
 from tests.support import FLOATS, assert_close, assert_same_bits, normal, wide
-from tests.test_attention import check, check_weights, draw, pattern_of
+from tests.test_attention import check, draw, pattern_of
+from tests.test_attention_weights import check_weights
 
 QUERIES, KEYS = 251, 245
 NATIVE = {"implementation": "native", "precision": "highest"}

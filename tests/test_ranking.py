@@ -172,9 +172,8 @@ def test_the_gradient_of_an_item_that_all_see_is_summed_in_float32(dtype, implem
     x, table = np.ones((4096, 1), dtype), np.tile([1, 1, 0], (4096, 1))
     kernel = np.ones((1, 1, 1, 1), dtype)
     assert run(x, table, kernel, x, implementation=implementation)[1][0, 0] == 4096
-    gather = lambda x: jp.paddle.rank_attention(x, table, x[:1], 1, implementation=implementation)[
-        0
-    ]
+    options = {"max_rank": 1, "implementation": implementation}
+    gather = lambda x: jp.paddle.rank_attention(x, table, x[:1], **options).input_help
     assert jax.vjp(gather, x)[1](x)[0][0, 0] == 4096
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_prune as jp
+from jax_prune.patterns import operands_of
 from tests import references
 from tests.fuzzing.case import Case, jit, spoil, tolerance_of_sums
 from tests.support import normal
@@ -95,6 +96,8 @@ def attend(how, query, key, value, d_out, pattern, offsets):
     out, pull = jax.vjp(
         lambda *qkv: jp.sparse_attention(*qkv, pattern, **options), query, key, value
     )
+    # Invalid rows count as padding here, or their marker would hide all other weights.
+    options["query_mask"] = ~operands_of(pattern)["invalid_rows"]
     weights, pull_weights = jax.vjp(
         lambda *qk: jp.sparse_attention_weights(*qk, pattern, **options), query, key
     )
@@ -115,9 +118,6 @@ def attention(draw_pattern, length, capacity, dim, dtype=np.float32, **options):
         )
         out[:, is_invalid] = np.nan
         weights = np.pad(weights[..., mask], [(0, 0), (0, 0), (0, capacity - mask.sum())])
-        if is_invalid.any():
-            weights[...] = np.nan
-            gradients = (*gradients[:3], *map(np.zeros_like, gradients[3:]))
         expected = {"out": out, "weights": weights, "gradients": gradients}
         return (query, key, value, d_out, pattern, offsets), expected
 
