@@ -5,7 +5,7 @@ import pytest
 
 import jax_prune as jp
 from tests import references
-from tests.support import normal
+from tests.support import TF32_EPS, normal, wide
 from tests.test_attention import assert_close_in, draw, every, natively, pattern_of
 
 
