@@ -27,7 +27,7 @@ def read(name: str, value: Any) -> Input:
         array = value
     elif isinstance(value, _NUMBERS):
         array = np.asarray(value)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping | jax.Ref):
         raise TypeError(f"{name} must be one array, got a {type(value).__name__}")
     elif any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
         array = jnp.asarray(value)
@@ -41,6 +41,8 @@ def read(name: str, value: Any) -> Input:
             raise TypeError(f"{name} must not be a masked array; pass its data and mask apart")
         if array.dtype.kind in "OUSMm":
             raise TypeError(f"{name} must be an array of numbers, got {value!r:.80}")
+        if not array.dtype.isnative:  # as files of another byte order give
+            array = array.astype(array.dtype.newbyteorder())
     for size in array.shape:
         check_axis_size(name, size)
     return array
@@ -164,7 +166,7 @@ def static_int(name: str, value: Any, low: int, high: Any = INT32_MAX) -> Any:
         value = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an int, got {value!r:.80}") from None
-    if value < low or (not jax.export.is_symbolic_dim(high) and value > high):
+    if value < low or value > high:  # JAX asks for a constraint if a symbolic bound leaves it open
         raise ValueError(f"{name} must lie in {low}..{high}, got {value}")
     return value
 

@@ -142,14 +142,16 @@ def test_the_gradient_of_a_packed_copy_is_one_copy(name, backward):
 
 @on_linux
 def test_the_default_takes_the_faster_form():
-    def calls(function, *shapes):
-        arguments = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    def calls(function, *shapes, dtype=np.float32):
+        arguments = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
         return custom_calls(lowered(function, *arguments))
 
     assert calls(lambda x: jp.quantile(x, [0.1, 0.9], 1), (8, 1000)) == ["kthvalue"]
     assert not calls(lambda x: jp.quantile(x, np.linspace(0, 1, 101), 1), (8, 1000))
     assert calls(lambda x: jp.top_k(x, 2**16), (2**22,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
+    assert calls(lambda x: jp.top_k(x, 5000), (10_000,)) == ["top_k"]
+    assert not calls(lambda x: jp.top_k(x, 5000), (10_000,), dtype=np.float16)
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
     assert not calls(jp.token_scores, (8, 2, 50, 50))
     pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)

@@ -229,3 +229,14 @@ def test_bad_input(change, error, message):
     arguments = {"x": np.ones((6, 3)), "metric": np.ones((6, 2)), "k": 4}
     with pytest.raises(error, match=message):
         jp.merge_tokens(**(arguments | change))
+
+
+@every
+def test_second_derivatives_in_x_and_sizes(rng, implementation):
+    arrays = normal(rng, (3, 1)), rng.uniform(1, 2, 3).astype(np.float32)
+    options = {"keep_first": False, "implementation": implementation}
+    merge = lambda x, sizes: jp.merge_tokens(x, [[1, 0], [1, 0], [0, 1]], 2, sizes=sizes, **options)
+    exact = lambda x, sizes: (sizes * x[:, 0])[:2].sum() / sizes[:2].sum() + x[2, 0]
+    found = jax.hessian(lambda *arrays: merge(*arrays).tokens.sum(), (0, 1))(*arrays)
+    close = lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5)
+    jax.tree.map(close, found, jax.hessian(exact, (0, 1))(*arrays))

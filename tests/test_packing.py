@@ -326,3 +326,8 @@ def test_bad_input(call, error, message):
 def test_a_fill_value_on_the_device_fits_or_gives_the_marker(dtype, fill, expected):
     x, fill = np.ones((1, 1), dtype), jnp.asarray(fill)
     assert jp.pack(x, [0], size=1, fill_value=fill).tokens.tolist() == [expected]
+
+
+def test_numpy_arrays_of_either_byte_order():
+    x = np.array([[1, 2], [3, 4]], np.dtype(np.int32).newbyteorder())
+    assert jp.pack(x, [2, 1]).tokens.tolist() == [1, 2, 3]

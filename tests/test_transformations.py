@@ -201,3 +201,35 @@ def test_examples_that_take_few_rows_of_one_x_share_its_gradient(rng, name):
     np.testing.assert_array_equal(together(x, lengths), apart.sum(0))
     memory = together.lower(x, lengths).compile().memory_analysis()
     assert memory.temp_size_in_bytes < apart.nbytes / 2
+
+
+LINEAR = {
+    "merge_tokens": lambda x: jp.merge_tokens(x, np.eye(2)[[0, 0, 1, 1, 0]], 3).tokens,
+    "paddle.rebuild_padding": lambda x: jp.paddle.rebuild_padding(
+        x, [0, 1], [3, 2], [0, 4], [3, 0], None, 4
+    ),
+    "pack": lambda x: jp.pack(x[None], [2], size=4, fill_value=x[4, 0]).tokens,
+    "unpack": lambda x: jp.unpack(x, [1, 2], 3, fill_value=x[4, 0]),
+    "only a fill": lambda x: jp.unpack(np.zeros((3, 2), np.float32), [1, 2], 3, fill_value=x[4, 0]),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_transpose_is_the_gradient(rng, name):
+    x = rng.standard_normal((5, 2), np.float32)
+    result, pull = jax.vjp(LINEAR[name], x)
+    (found,) = jax.linear_transpose(LINEAR[name], x)(result)
+    assert found.any()
+    np.testing.assert_allclose(found, pull(result)[0], rtol=1e-6)
+
+
+def test_a_symbolic_length_must_be_known_to_hold_k():
+    def export(*constraints):
+        x = jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape("n", constraints=constraints), np.float32
+        )
+        return jax.export.export(jax.jit(lambda x: jp.top_k(x, 3, implementation="xla").indices))(x)
+
+    assert export("n >= 3").call(np.arange(5, dtype=np.float32)).tolist() == [4, 3, 2]
+    with pytest.raises(jax.errors.InconclusiveDimensionOperation, match="'n' < '3'"):
+        export()

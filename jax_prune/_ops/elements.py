@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 
 def sum_dtype(dtype: Any) -> np.dtype:
@@ -65,15 +66,32 @@ def order_keys(x: Array, largest: bool = False) -> Array:
 def gather(x: Array, indices: Array, beyond: np.ndarray | Array, negative: np.ndarray) -> Array:
     """`x[indices]` bit for bit, with a constant for each kind of index outside `x`."""
     if jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits >= 8:
-        # XLA may widen small floats on their way, which changes the payload of a NaN.
-        unsigned = _unsigned(x.dtype)
-        bits = lax.bitcast_convert_type(x, unsigned)
-        bits = gather(bits, indices, beyond.view(unsigned), negative.view(unsigned))
-        return lax.bitcast_convert_type(bits, x.dtype)
+        return _gather_bits(x, indices, jnp.asarray(beyond), jnp.asarray(negative))
+    return _gather(x, indices, beyond, negative)
+
+
+def _gather(x: Array, indices: Array, beyond: ArrayLike, negative: ArrayLike) -> Array:
     shape = indices.shape + x.shape[1:]
     rows = jnp.zeros(shape, x.dtype) if x.shape[0] == 0 else jnp.take(x, indices, 0, mode="clip")
     indices = jnp.expand_dims(indices, range(indices.ndim, len(shape)))
     return jnp.where(indices < 0, negative, jnp.where(indices < x.shape[0], rows, beyond))
+
+
+@jax.custom_jvp
+def _gather_bits(x: Array, indices: Array, beyond: Array, negative: Array) -> Array:
+    """XLA may widen small floats on their way, which changes the payload of a NaN."""
+    bits, *constants = (y.view(_unsigned(x.dtype)) for y in (x, beyond, negative))
+    return _gather(bits, indices, *constants).view(x.dtype)
+
+
+@_gather_bits.defjvp
+def _gather_bits_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Bits have no derivative, which would silently be zero."""
+    x, beyond, negative = (widened(tangents[i]) for i in (0, 2, 3))
+    found = _gather_bits(*primals)
+    return found, _gather(x, primals[1], beyond, negative).astype(found.dtype)
 
 
 def scatter(rows: Array, indices: Array, length: int, fill: int) -> Any:

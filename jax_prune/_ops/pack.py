@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
+from jax_prune._core.derivatives import Derivative
 from jax_prune._core.operation import Operation
 from jax_prune._ops import slots
 from jax_prune._ops.elements import invalid_marker
@@ -112,6 +113,8 @@ def _define(packs: bool) -> Operation:
         return {"rows": jnp.broadcast_to(functools.reduce(jnp.add, parts), results["rows"].shape)}
 
     def transpose(known: Arrays, linear: Shapes, cotangents: Arrays, call: Call) -> Arrays:
+        if "fill" in linear:  # only in `jax.linear_transpose`, since `tangent` takes the fill apart
+            return portable_derivative.transpose(known, linear, cotangents, call)
         shape, inverse = linear["x"].shape, unpack_op if packs else pack_op
         return slots.transpose(operation, inverse, known, shape, cotangents["rows"], call)
 
@@ -125,6 +128,7 @@ def _define(packs: bool) -> Operation:
         tangent=tangent,
         transpose=transpose,
     )
+    portable_derivative = Derivative(operation)
     return operation
 
 

@@ -97,7 +97,9 @@ def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
     k, x = options["k"], operands["x"]
     is_single = math.prod(call.batch_shape(operands)) == 1 and "where" not in operands
     # On an H100, a merged winner costs as much as sorting 20 bytes, and our launches as 2 MiB.
-    is_costly = k > 8192 and 20 * k + 2**21 > x.size * x.dtype.itemsize
+    # Narrow elements take it half the passes, so it also beats one block's longest sort.
+    is_costly = k > (4096 if x.dtype.itemsize <= 2 else 8192)
+    is_costly &= 20 * k + 2**21 > x.size * x.dtype.itemsize
     return platform == "cuda" and is_single and is_costly and not options["by_index"]
 
 

@@ -21,6 +21,9 @@ constexpr double kGroupingCost = 0.8, kGroupingCostPerPlace = 0.001, kBusyShareO
 constexpr double kStepShareOfCopy = 0.1;  // for each further copy that 16 bytes of a factor take
 // Unsorted, the kernel's gradient passes over all items for each own rank.
 constexpr double kStepShareOfPassing = 0.5;
+// It reads so many items at once, and then waits this long for each slot of a further one.
+constexpr int64_t kPassedAtOnce = 512;
+constexpr double kPassingCostPerSlot = 0.002;
 
 // Tiles lose up to so many items, and so many products if every slot holds a pair.
 constexpr int64_t kFewItems = 600, kFewProducts = 3'000'000;
@@ -37,6 +40,7 @@ struct Work {
   int64_t terms, columns;
   bool has_outer_products;
   int ranks_in_small_step = 1;
+  int64_t least_share = 0;  // of the items, for a block of outer products
 };
 
 double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int processors) {
@@ -62,8 +66,10 @@ double estimate(const RankTask& task, Work work, int itemsize, Cut cut, int proc
   }
   const int64_t groups = ceil_div(ranks, size == 64 ? work.ranks_in_small_step : 1);
   const int64_t steps = ceil_div(groups * ceil_div(work.terms, terms), cut.splits);
-  const double waiting =
-      ceil_div(blocks, processors * costs.resident_blocks) * (costs.start + steps * costs.step);
+  const int64_t passed = cut.sorts ? 0 : work.least_share - kPassedAtOnce;
+  const double waiting = std::max(
+      ceil_div(blocks, processors * costs.resident_blocks) * (costs.start + steps * costs.step),
+      costs.start + passed * ranks * kPassingCostPerSlot);
   double busy = ceil_div(blocks, processors) * (costs.busy_start + steps * costs.busy_step);
   if (work.has_outer_products) {
     const double pair_steps =
@@ -157,7 +163,12 @@ void rank_attention_grad(const RankAttention& p, const RankGradients& g, cudaStr
   Scratch scratch = p.scratch;
   void* d_x_sums = p.x.itemsize < 4 ? scratch.take<float>(g.d_x.elements) : g.d_x.data;
   require(scratch.bytes >= 0, "too little scratch space");
-  const Work work{p.outputs, g.d_x ? p.x.size[1] : 0, static_cast<bool>(g.d_kernel)};
+  Work work{p.outputs, g.d_x ? p.x.size[1] : 0, static_cast<bool>(g.d_kernel)};
+  if (g.d_kernel) {  // each share of a list needs room for its sums
+    const int64_t pairs = int64_t{task.ranks} * task.ranks;
+    const int64_t share_bytes = lists.count * pairs * p.kernel.size[2] * std::max(p.x.itemsize, 4);
+    work.least_share = task.length / std::max<int64_t>(scratch.bytes / share_bytes, 1);
+  }
   cut_into_tiles(task, work, p.x.itemsize, true, scratch, stream);
   sum_gradients(task, g.d_x, d_x_sums, g.d_kernel, scratch, stream);
 }
