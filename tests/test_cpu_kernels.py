@@ -64,6 +64,13 @@ def test_attention_in_tiles_and_lists(rng, mixed, dtype, dims):
     check(arrays, pattern_of(mixed), mixed, roundings=roundings, **NATIVE)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_attention_cancels_what_keys_and_values_have_in_common(rng, mixed, dtype):
+    query, key, value, d_out = draw(rng, QUERIES, KEYS, batch=())
+    arrays = [x.astype(dtype) for x in (query, key + 10, value + 10, d_out)]
+    check(arrays, pattern_of(mixed), mixed, roundings=2, **NATIVE)
+
+
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_attention_masks_tiles(rng, mixed, has_mask):
     key_mask, query_mask = rng.random((2, KEYS)) < 0.8, rng.random((2, QUERIES)) < 0.8

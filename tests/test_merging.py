@@ -240,3 +240,10 @@ def test_second_derivatives_in_x_and_sizes(rng, implementation):
     found = jax.hessian(lambda *arrays: merge(*arrays).tokens.sum(), (0, 1))(*arrays)
     close = lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5)
     jax.tree.map(close, found, jax.hessian(exact, (0, 1))(*arrays))
+
+
+@every
+def test_the_gradient_for_sizes_sees_no_rounded_mean(implementation):
+    x, metric = np.array([[0], [128], [129]], jnp.bfloat16), [[0, 1], [1, 0], [1, 0]]
+    merge = lambda sizes: jp.merge_tokens(x, metric, 2, sizes=sizes, implementation=implementation)
+    assert jax.grad(lambda s: merge(s).tokens[1, 0])(jnp.ones(3)).tolist() == [0, -0.25, 0.25]

@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_prune._core.batch import Arrays, Call, Shapes
 from jax_prune._core.define import define
 from jax_prune._core.kernel import Kernel
+from jax_prune._ops.elements import widened
 from jax_prune._ops.take_rows import copy_rows
 
 
@@ -62,7 +63,7 @@ def _changes(
     if x_change is not None:
         terms += _by_row(jnp.where(is_weighed, sizes, 1) / total, x) * x_change.astype(sizes.dtype)
     if sizes_change is not None:
-        distance = x.astype(sizes.dtype) - copy_rows(means, assignment).astype(sizes.dtype)
+        distance = x.astype(sizes.dtype) - copy_rows(means, assignment)
         terms += _by_row(sizes_change / total, x) * jnp.where(_by_row(is_weighed, x), distance, 0)
         changes = changes.at[assignment].add(sizes_change, mode="drop")
     sums = jnp.zeros(means.shape, sizes.dtype).at[assignment].add(terms, mode="drop")
@@ -71,6 +72,8 @@ def _changes(
 
 def _tangent(operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
     changes = {f"{name}_change": tangent for name, tangent in tangents.items()}
+    if "sizes" in tangents:  # a mean in 16 bits would lose a token's distance from it
+        results = mean_tokens_op.bind(operands | {"x": widened(operands["x"])}, call)
     found = _changes_op.bind(operands | results | changes, call)
     return found if "sizes" in tangents else {"means": found["means"]}
 

@@ -110,6 +110,21 @@ void weigh(const Attention& a, const Tensor& results, const Workers& workers) {
   });
 }
 
+// A query's mean comes from its output. Were that rounded to 16 bits, the gradients of the row's
+// logits would not cancel, and what its keys have in common would reach the query's gradient.
+template <class S>
+Tensor unrounded_output(const Attention& a, AttentionResults results, std::vector<S>& memory,
+                        const Workers& workers) {
+  if (results.out.itemsize == sizeof(S)) return results.out;
+  memory.resize(results.out.elements + results.lse.elements);
+  results.out.data = memory.data();
+  results.out.dtype = kSumType<S>;
+  results.out.itemsize = sizeof(S);
+  results.lse.data = memory.data() + results.out.elements;
+  attend<S>(a, results, workers);
+  return results.out;
+}
+
 // One pass of the gradient. The pass over rows also finds each query's mean, for both.
 template <class S>
 void differentiate(const Pass& pass, const AttentionResults& results, S* all_means,
@@ -168,7 +183,9 @@ void sparse_attention_grad(const Attention& a, const AttentionResults& results,
       a, g.columns, true, g.key_groups, {a.key, a.query, g.d_key}, {a.value, g.d_out, g.d_value}};
   visit_sum_type(a.query.dtype, [&]<class S>(S) {
     std::vector<S> means(a.examples * a.query.size[0]);
-    differentiate(rows, results, means.data(), workers);
+    std::vector<S> output;
+    const Tensor out = unrounded_output(a, results, output, workers);
+    differentiate(rows, {out, results.lse}, means.data(), workers);
     if (g.d_key || g.d_value) differentiate(columns, results, means.data(), workers);
   });
 }
