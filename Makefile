@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ASAN := build/sanitize
+DIST := build/dist
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cpp -type f)
 
 # JAX's CUDA plugin, where there is an NVIDIA driver. CUDA 13 needs version 580.
@@ -13,9 +14,9 @@ demo: .venv/installed
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-lint: .venv/installed
+lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,12 +30,26 @@ sanitize: $(ASAN)/installed
 	  $(ASAN)/bin/python -m pytest -q --capture=sys -k native tests/test_bad_values.py || exit; \
 	done
 
-test-install: .venv/installed
+test-install: .venv/tools $(DIST)/built
 	$(BIN)/python -m pytest -v -s .ci/test_install.py
 
-.venv/installed: $(SOURCES)
+.venv/tools: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]" $(PLUGIN)
+	$(BIN)/python -m pip install -e ".[dev]" -C wheel.cmake=false -C wheel.py-api=py3 $(PLUGIN)
+	touch $@
+
+# An sdist, and a wheel from it.
+$(DIST)/built: $(SOURCES) $(shell find jax_prune -name '*.py') | .venv/tools
+	rm -rf $(DIST)
+	$(BIN)/python -m build -o $(DIST)
+	touch $@
+
+# The wheel's kernels serve the checkout too, so that they are compiled once.
+# It is no prerequisite, or a change to Python would compile them again.
+.venv/installed: $(SOURCES) .venv/tools
+	$(MAKE) $(DIST)/built
+	$(BIN)/python -m zipfile -e $(DIST)/*.whl $(DIST)/unpacked
+	mv $(DIST)/unpacked/_jax_prune_* .venv/lib/python3*/site-packages
 	touch $@
 
 $(ASAN)/installed: $(SOURCES)
