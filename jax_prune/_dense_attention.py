@@ -57,10 +57,8 @@ def _fused(query: Array, key: Array, value: Array, key_mask: Array | None) -> Ar
 def _cudnn(query: Array, key: Array, value: Array, lengths: Array | None) -> Array:
     options: dict[str, Any] = {"implementation": "cudnn"}
     if lengths is not None:
-        # Under vmap, jax 0.10 needs both lengths mapped as the query is. An empty sum ties them.
-        zeros = query[:, 0, 0, :0].astype(jnp.int32).sum(-1, dtype=jnp.int32)
-        options["query_seq_lengths"] = zeros + query.shape[1]
-        options["key_value_seq_lengths"] = zeros + lengths
+        options["query_seq_lengths"] = jnp.full(query.shape[0], query.shape[1], jnp.int32)
+        options["key_value_seq_lengths"] = lengths
     return jax.nn.dot_product_attention(query, key, value, **options)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/cluster.cuh"
+#include "cuda/common/scan.cuh"
 #include "cuda/select/tiles.cuh"
 
 namespace jax_prune::cuda {

@@ -1,4 +1,5 @@
 // Short rows: a few lanes hold a row in registers and sort its keys, whatever the data.
+#include "cuda/common/scan.cuh"
 #include "cuda/select/bitonic.cuh"
 #include "cuda/select/plan.h"
 #include "cuda/select/tiles.cuh"

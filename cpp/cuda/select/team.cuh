@@ -73,15 +73,4 @@ struct Team {
   }
 };
 
-// The inclusive running sum over each group of `width` neighbouring lanes.
-__device__ inline uint32_t scan_lanes(uint32_t value, int width = kWarpSize) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= width) break;
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance, width);
-    if ((lane() & (width - 1)) >= distance) value += earlier;
-  }
-  return value;
-}
-
 }  // namespace jax_prune::cuda
