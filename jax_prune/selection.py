@@ -183,6 +183,7 @@ def select(
         inner_ndim=inner_ndim,
         implementation=implementation,
         sample_margin=SAMPLE_MARGIN,
+        is_strided=any(size != 1 for size in x.shape[x.ndim - inner_ndim :]),
         **options,
     )
     return Selected(*(jnp.moveaxis(results[name], -1, axis) for name in Selected._fields)), axis

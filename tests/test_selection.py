@@ -236,6 +236,32 @@ def test_columns_and_masks(rng, dtype, length, implementation):
     check_top_k(x.T, 20, 0, where=where[5][:, None], implementation=implementation)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(n, dtype) for n in (4097, 2**17 + 1) for dtype in ONE_OF_EACH_WIDTH]
+    + [(2**18 + 1, np.float16), (2**19 + 1, np.float32), (2**19 + 1, np.uint8)],
+)
+def test_the_first_ranks_of_long_columns(rng, length, dtype):
+    """Each length has its size of segments. Only the shortest needs copies to be no small input."""
+    outer, inner = (3, 231) if length == 4097 else (2, 11)
+    x = np.resize(hard_rows(rng, length, dtype), (outer, inner, length)).swapaxes(1, 2)
+    where = rng.random(x.shape) < np.linspace(0, 1, outer * inner).reshape(outer, 1, inner) ** 4
+    check_top_k(x, 16, 1, where=where, order="index", implementation="native")
+    check_kthvalue(x, 1, 1, largest=True, implementation="native")
+    check_kthvalue(x, 1, 1, where=where, implementation="native")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 11])
+def test_the_first_ranks_of_many_columns(k):
+    """A thread then screens several segments."""
+    x = jax.random.normal(jax.random.key(0), (2, 13001, 1301), jnp.bfloat16)
+    where = jnp.arange(13001)[:, None] > jnp.arange(1301)[None] * 11
+    found, expected = (jp.top_k(x, k, 1, where=where, implementation=i) for i in ("native", "xla"))
+    jax.tree.map(assert_same_bits, found, expected)
+
+
 @every
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float16, np.uint32, np.int64])
 def test_brackets_at_the_ends_of_the_keys(rng, dtype, implementation):

@@ -76,9 +76,16 @@ def _tangent(_operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -
 
 
 def _scratch(
-    is_top_k: bool, module: ModuleType, rows: int, *, x: ShapeDtypeStruct, k: int, **_: Any
+    is_top_k: bool,
+    module: ModuleType,
+    rows: int,
+    *,
+    x: ShapeDtypeStruct,
+    k: int,
+    is_strided: bool = False,
+    **_: Any,
 ) -> int:
-    return module.select_scratch_bytes(rows, x.shape[0], x.dtype.itemsize, k, is_top_k)
+    return module.select_scratch_bytes(rows, x.shape[0], x.dtype.itemsize, k, is_top_k, is_strided)
 
 
 def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> bool:
@@ -100,6 +107,8 @@ def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
     # Narrow elements take it half the passes, so it also beats one block's longest sort.
     is_costly = k > (4096 if x.dtype.itemsize <= 2 else 8192)
     is_costly &= 20 * k + 2**21 > x.size * x.dtype.itemsize
+    # Up to 4864 of those take it one block, while we compare all pairs.
+    is_costly |= x.dtype.itemsize <= 2 and 3500 < x.size <= 4864 and k > 128
     return platform == "cuda" and is_single and is_costly and not options["by_index"]
 
 

@@ -49,9 +49,9 @@ def ranks(rows, length, dtype=np.float32, **options):
     return Case("kthvalue", jit(run), draw, tolerance_of_sums(np.float32), **options)
 
 
-def top_k(rows, length, k, order="value", **options):
+def top_k(rows, length, k, order="value", axis=1, **options):
     def run(how, x, where):
-        return jp.top_k(x, k, where=where, order=order, implementation=how)._asdict()
+        return jp.top_k(x, k, axis, where=where, order=order, implementation=how)._asdict()
 
     def draw(rng, faults):
         x = draw_x(rng, rows, length)
@@ -59,6 +59,7 @@ def top_k(rows, length, k, order="value", **options):
         indices = references.padded_order(x, 1, True, where)[:, :k]
         indices = np.sort(indices) if order == "index" else indices
         values = references.values_at(x, indices, 1, -np.inf)
+        x, where, values, indices = (a.swapaxes(1, axis) for a in (x, where, values, indices))
         return (x, where), {"values": values, "indices": indices}
 
     return Case("top_k", jit(run), draw, **options)
@@ -77,6 +78,7 @@ CASES = {
     "top_k-sorted_rows": top_k(30, 301, 150),
     "top_k-held_rows": top_k(3, 3001, 40),
     "top_k-screen": top_k(2, 40_001, 50, draws=12),
+    "top_k-screen-columns": top_k(3, 40_001, 50, axis=0, draws=12, is_large=True),
     "top_k-many_winners": top_k(2, 20_001, 9001, draws=12),
     "top_k-compact": top_k(2, 20_001, 9001, "index", draws=12),
 }

@@ -68,8 +68,14 @@ constexpr int kMaxShortLength = 1024;
 constexpr int kFewRanks = 8;  // that lanes find without sorting the whole row
 constexpr int max_block_k(int itemsize) { return itemsize == 8 ? 4096 : 8192; }
 
-// Screening looks at a row in segments of one load by a warp.
+// Screening looks at a contiguous row in segments of one load by a warp.
 constexpr int kSegmentBytes = 512;
+
+// Each element of a strided row that is read again drags a sector in. So its segments are as short
+// as one block can list them.
+HOST_DEVICE constexpr uint32_t column_segment(int32_t length) {
+  return length <= 1 << 17 ? 32 : length <= 1 << 18 ? 64 : length <= 1 << 19 ? 128 : 256;
+}
 
 // The greatest k for screening and for held rows.
 constexpr int kMaxShortlistK = 128;

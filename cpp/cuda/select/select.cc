@@ -9,6 +9,12 @@
 namespace jax_prune::cuda {
 namespace {
 
+// Where screening pays.
+struct Screening {
+  int length, few_rows;           // from this length on, or from a shorter one for so few rows
+  int segments, segments_if_few;  // for each winner, since those of the winners are read again
+};
+
 // Measured on an H100.
 struct Tuning {
   // Comparing each element with its whole row pays while the GPU has threads to spare.
@@ -36,12 +42,9 @@ struct Tuning {
   // Ranking the winners of a short row takes k * k steps.
   static constexpr int kMaxShortK = 64;
 
-  // Screening pays from this length on, or from a shorter one while each row has a block to itself.
-  static constexpr int kScreenedLength = 24576, kScreenedLengthIfFew = 4096, kFewScreenedRows = 256;
+  static constexpr Screening kRows{24576, 256, 3, 2}, kColumns{12288, 2048, 8, 8};
   // The first rank alone is picked faster.
-  static constexpr int kScreenedLengthIfFirst = 8192;
-  // Screening does not share sectors between strided rows, so it takes only so many elements.
-  static constexpr int kMaxScreenedStrided = 1 << 22;
+  static constexpr int kScreenedLengthIfFew = 4096, kScreenedLengthIfFirst = 8192;
   // One block reads a row's segments, so beyond this sifting is faster.
   static constexpr int kMaxSegments = 1 << 15;
 
@@ -71,8 +74,12 @@ struct Problem {
   int32_t length;
   int itemsize;
   int32_t k;
-  bool is_top_k;
+  bool is_top_k, is_strided;
 };
+
+Problem problem_of(const Selection& s) {
+  return {s.rows, s.length, s.x.itemsize, s.k, s.is_top_k(), s.x.stride[0] > 1};
+}
 
 // A list for a bracket from `samples` of `length` entries, of which `fraction` come before the
 // rank.
@@ -116,21 +123,25 @@ SiftPlan plan_sifting(const Problem& problem, int64_t budget) {
 
 // The list for the least keys of a row's segments. It has no capacity if screening does not pay.
 ListPlan list_of_segments(const Problem& problem) {
-  const int64_t segments = int64_t{problem.length} * problem.itemsize / kSegmentBytes + 2;
-  const bool are_few = problem.rows <= Tuning::kFewScreenedRows;
+  const int segment =
+      problem.is_strided ? column_segment(problem.length) : kSegmentBytes / problem.itemsize;
+  const int64_t segments = problem.length / segment + 2;
+  const Screening& limits = problem.is_strided ? Tuning::kColumns : Tuning::kRows;
+  const bool are_few = problem.rows <= limits.few_rows;
   const int least_length = are_few          ? Tuning::kScreenedLengthIfFew
                            : problem.k == 1 ? Tuning::kScreenedLengthIfFirst
-                                            : Tuning::kScreenedLength;
+                                            : limits.length;
+  const int for_each_winner = are_few ? limits.segments_if_few : limits.segments;
   const bool pays = problem.length > least_length && segments <= Tuning::kMaxSegments &&
                     problem.k > 0 && problem.k <= kMaxShortlistK &&
-                    problem.k * (are_few ? 2 : 3) <= segments;
+                    problem.k * for_each_winner <= segments;
   if (!pays) return {};
   return {0, static_cast<int32_t>(round_up(segments, 16)), 0, static_cast<int32_t>(segments)};
 }
 
 // The scratch for a row's histograms, or 0 if they do not pay.
 int64_t histogram_bytes(const Problem& problem) {
-  const bool pays = problem.itemsize == 1 && !problem.is_top_k &&
+  const bool pays = problem.itemsize == 1 && !problem.is_top_k && !problem.is_strided &&
                     problem.length > Tuning::kHistogramLength &&
                     problem.rows * problem.length <= Tuning::kMaxHistogramElements;
   return pays ? scratch_for_histograms(problem.length) : 0;
@@ -145,7 +156,7 @@ int64_t scratch_budget(const Problem& problem) {
 
 int64_t scratch_to_find(const Problem& problem) {
   const ListPlan segments = list_of_segments(problem);
-  // Whether the rows' layout suits screening or histograms shows only in the handler.
+  // Whether the goal suits screening shows only in the handler.
   return std::max({segments.capacity ? segments.end(problem.itemsize) : 0, histogram_bytes(problem),
                    plan_sifting(problem, scratch_budget(problem)).row_bytes});
 }
@@ -224,7 +235,6 @@ bool suits_short_rows(const Selection& selection) {
 
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
-  const int64_t elements = selection.rows * selection.length;
   if (is_small(selection)) {
     if (suits_tournament(selection)) return select_by_tournament(selection, stream);
     if (suits_holding(selection)) return select_held_rows(selection, stream);
@@ -236,18 +246,15 @@ void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_
     if (suits_held_rank(selection)) return select_held_rank(selection, stream);
   }
   if (suits_short_rows(selection)) return select_short_rows(selection, stream);
-  const Problem problem{selection.rows, selection.length, selection.x.itemsize, selection.k,
-                        selection.is_top_k()};
+  const Problem problem = problem_of(selection);
   const ListPlan segments = list_of_segments(problem);
-  if (segments.capacity &&
-      (selection.x.stride[0] == 1 || elements <= Tuning::kMaxScreenedStrided) &&
-      selection.goal != Goal::kRankAndNext &&
+  if (segments.capacity && selection.goal != Goal::kRankAndNext &&
       segments.end(problem.itemsize) <= selection.scratch.bytes) {
     const SiftPlan plan{selection.scratch.data, row_bytes, 0, {segments}};
     return select_by_screening(selection, plan, stream);
   }
   const int64_t histograms = histogram_bytes(problem);
-  if (histograms && selection.x.stride[0] == 1 && histograms <= selection.scratch.bytes) {
+  if (histograms && histograms <= selection.scratch.bytes) {
     return select_by_histograms(selection, {selection.scratch.data, row_bytes}, stream);
   }
   SiftPlan plan = plan_sifting(problem, selection.scratch.bytes);
@@ -294,10 +301,11 @@ void select_many(const Selection& selection, const Problem& problem, cudaStream_
 
 }  // namespace
 
-int64_t select_scratch_bytes(int64_t rows, int32_t length, int itemsize, int32_t k, bool is_top_k) {
-  const Problem problem{rows, length, itemsize, k, is_top_k};
+int64_t select_scratch_bytes(int64_t rows, int32_t length, int itemsize, int32_t k, bool is_top_k,
+                             bool is_strided) {
+  const Problem problem{rows, length, itemsize, k, is_top_k, is_strided};
   if (!has_many_winners(problem)) return scratch_to_find(problem);
-  const int64_t bytes = std::max({scratch_to_find({rows, length, itemsize, k, false}),
+  const int64_t bytes = std::max({scratch_to_find({rows, length, itemsize, k, false, is_strided}),
                                   list_of_winners(problem, scratch_budget(problem)).end(itemsize),
                                   scratch_to_compact(length)});
   return kLastWinnerBytes + bytes;
@@ -307,7 +315,7 @@ void select(const Selection& whole, cudaStream_t stream) {
   if (whole.rows == 0 || whole.width() == 0) return;
   Selection selection = whole;
   selection.scratch.bytes = whole.scratch.bytes / whole.rows;
-  const Problem problem{whole.rows, whole.length, whole.x.itemsize, whole.k, whole.is_top_k()};
+  const Problem problem = problem_of(whole);
   if (has_many_winners(problem)) return select_many(selection, problem, stream);
   select_by_length(selection, selection.scratch.bytes, stream);
 }

@@ -200,7 +200,8 @@ struct Row {
   };
 
   // Loads N / kPerVector vectors, `step` elements apart, from `offset` elements behind the head.
-  template <int N>
+  // A scattered mask has `kMaskLoads` on their way at a time, each of which takes a register.
+  template <int N, int kMaskLoads = 4>
   __device__ Tile<N> load(uint32_t offset, uint32_t step) const {
     constexpr int kVectors = N / kPerVector;
     Tile<N> tile{*this, offset - head, step};
@@ -232,7 +233,7 @@ struct Row {
         }
       }
     }
-    if (where && tile.valid) tile.valid = mask_allowed(tile, is_inside);
+    if (where && tile.valid) tile.valid = mask_allowed<kMaskLoads>(tile, is_inside);
     tile.keys = codec.keys(elements);
     return tile;
   }
@@ -267,7 +268,7 @@ struct Row {
     return tile.first + head == 0 ? mask & ~0u << head : mask;
   }
 
-  template <int N>
+  template <int kMaskLoads, int N>
   __device__ uint32_t mask_allowed(const Tile<N>& tile, bool is_inside) const {
     if constexpr (kPerVector >= 4) {
       if (is_inside && where_stride == 1 && Vector<uint8_t, 4>::fits(where + tile.first)) {
@@ -281,7 +282,7 @@ struct Row {
       }
     }
     uint32_t mask = 0;
-#pragma unroll 4
+#pragma unroll kMaskLoads
     for (int i = 0; i < N; ++i) {
       mask |= uint32_t{where[min(tile.position(i), length - 1) * where_stride]} << i;
     }
