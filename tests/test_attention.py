@@ -57,6 +57,20 @@ def test_dtypes_and_head_sizes(rng, dtype, dims, way):
     check(arrays, pattern_of(dense), dense, roundings=16, **way)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+@pytest.mark.parametrize(("dim", "density"), [(64, 0.3), (8, 0.01)], ids=["tiles", "rows"])
+def test_an_offset_of_keys_and_values_cancels_in_the_query_gradient(rng, dtype, dim, density):
+    """A mean that is rounded otherwise than the products would leave 30 roundings or more."""
+    dense = rng.random((59, 1500)) < density
+    query, key, value, d_out = draw(rng, 59, 1500, dims=(dim, dim), batch=(), dtype=dtype)
+    arrays = [x.astype(np.float16).astype(dtype) for x in (query, key + 10, value + 10)]
+    expected = references.attention(*arrays, dense, None, d_out)[2][0]
+    attend = lambda *a: jp.sparse_attention(*a, pattern_of(dense), implementation="native")
+    error = wide(jax.vjp(attend, *arrays)[1](d_out)[0]) - expected
+    eps = max(float(jnp.finfo(dtype).eps), TF32_EPS)
+    assert np.linalg.norm(error) < 5 * eps * np.linalg.norm(expected)
+
+
 @every
 @pytest.mark.parametrize("leading", [(1, 4), (2, 1), (2, 4)])
 def test_patterns_may_differ_in_their_pairs(rng, leading, way):

@@ -91,9 +91,13 @@ struct Attention {
   Scratch scratch;
 };
 
-// The output, and each query's log-sum-exp in base 2: log2 of the sum of exp(logit).
 struct AttentionResults {
-  Tensor out, lse;
+  Tensor out;
+  Tensor lse;  // each query's log-sum-exp in base 2: log2 of the sum of exp(logit)
+  // What rounding to 16 bits took from `out`, if a gradient follows. Without it the gradients of a
+  // row's logits would not cancel, and what its keys have in common would reach the query's
+  // gradient.
+  Tensor remainder;
 };
 
 struct AttentionGradients {

@@ -54,8 +54,9 @@ inline Attention read_attention(const Call& call) {
 
 inline AttentionResults read_attention_results(const Call& call, const Attention& a) {
   require(static_cast<bool>(a.value), "value is missing");
-  return {call.tensor("out", Element::of(a.query), {a.query.size[0], a.value.size[1]}),
-          call.tensor("lse", Element::sum_of(a.query), {a.query.size[0]})};
+  const Tensor out = call.tensor("out", Element::of(a.query), {a.query.size[0], a.value.size[1]});
+  return {out, call.tensor("lse", Element::sum_of(a.query), {a.query.size[0]}),
+          optional_like(call, "remainder", out)};
 }
 
 inline Tensor read_attention_weights(const Call& call, const Attention& a) {

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ class Call:
             raise ValueError(
                 f"implementation must be None, 'native' or 'xla', got {self.implementation!r}"
             )
+
+    def with_options(self, **options: Any) -> Self:
+        return dataclasses.replace(self, options=tuple((dict(self.options) | options).items()))
 
     def batch_shape(self, operands: Mapping[str, Any]) -> Shape:
         return jnp.broadcast_shapes(*(x.shape[: self.batch_ndim] for x in operands.values()))

@@ -35,7 +35,8 @@ def define(
       kernel: present if some platform has a handler.
       gradient_kernel: present if some platform has a handler `<name>_grad`.
       saved: the results that the gradient handler reads.
-      private: the saved results that no caller uses.
+      private: the saved results that no caller uses. A call whose results will be saved then gets
+        the option `is_differentiated`, so that others can do without them.
       tangent: a derivative to take in place of the portable form's.
       transpose: likewise, for an operation that is linear.
     """

@@ -20,14 +20,17 @@ type TangentRule = Callable[[Arrays, Arrays, Arrays, Call], Arrays]
 type TransposeRule = Callable[[Arrays, Shapes, Arrays, Call], Arrays]
 
 
-def register_tangent(operation: Operation, rule: TangentRule) -> None:
+def register_tangent(operation: Operation, rule: TangentRule, **options: Any) -> None:
+    """The rule gets the results of a call with these further options, which may add some."""
+
     def jvp(
         primals: Sequence[Array], tangents: Sequence[Any], *, names: tuple[str, ...], call: Call
     ) -> tuple[list[Array], list[Any]]:
         operands = dict(zip(names, primals, strict=True))
-        results = operation.bind(operands, call)
         nonzero = _nonzero(names, tangents)
-        changes = rule(operands, results, nonzero, call) if nonzero else {}
+        found = operation.bind(operands, call.with_options(**options) if nonzero else call)
+        changes = rule(operands, found, nonzero, call) if nonzero else {}
+        results = _pick(found, list(operation.results(operands, call)))
         return list(results.values()), [
             changes[name] if name in changes else ad.Zero(jax.typeof(y).to_tangent_aval())
             for name, y in results.items()
@@ -70,17 +73,18 @@ class Derivative:
     kernel: Kernel | None = None
     # The results that the gradient kernel reads. Portable forms compute them again.
     saved: tuple[str, ...] = ()
-    # The results that exist only to be saved.
+    # The results that exist only to be saved. The option `is_differentiated` may add some.
     private: tuple[str, ...] = ()
     # Grows with each order, so that the names of a higher derivative's operands stay distinct.
     prefix: str = "d_"
 
     def register(self) -> None:
-        register_tangent(self.operation, self.tangent)
+        options = {"is_differentiated": True} if self.private else {}
+        register_tangent(self.operation, self.tangent, **options)
         register_transpose(self.operation, self.transpose)
 
     def tangent(self, operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
-        saved = {name: jax.lax.stop_gradient(results[name]) for name in self.saved}
+        saved = jax.lax.stop_gradient(self.saved_of(results))
         jvp = _jvp(self, tuple(operands))
         return self.unmarked(jvp.bind(operands | saved | self.marked(tangents), call))
 
@@ -97,9 +101,11 @@ class Derivative:
     ) -> Arrays:
         batch = call.batch_shape(operands | cotangents)
         summed = tuple((name, shared_axes(x.shape, batch)) for name, x in wanted.items())
-        saved = {name: results[name] for name in self.saved}
         gradient = _gradient(self, tuple(operands), summed)
-        return self.unmarked(gradient.bind(operands | saved | cotangents, call))
+        return self.unmarked(gradient.bind(operands | self.saved_of(results) | cotangents, call))
+
+    def saved_of(self, results: Arrays) -> Arrays:
+        return {name: results[name] for name in self.saved if name in results}
 
     def marked(self, named: dict[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: x for name, x in named.items()}

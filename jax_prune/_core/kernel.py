@@ -141,8 +141,7 @@ class Kernel:
     def _with_attributes(self, operands: Arrays, call: Call) -> Call:
         if not self.attributes:
             return call
-        more = self.attributes(**call.examples(operands), **dict(call.options))
-        return dataclasses.replace(call, options=(*call.options, *more.items()))
+        return call.with_options(**self.attributes(**call.examples(operands), **dict(call.options)))
 
 
 def _one_for_each_shard(x: Array, batch: Shape, devices: int) -> Array:

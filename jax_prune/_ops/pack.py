@@ -106,7 +106,7 @@ def _define(packs: bool) -> Operation:
             x, rows, axis = operands["x"], results["rows"], call.batch_ndim
             probe = {"x": jnp.zeros((1,) * axis + (x.shape[axis],), bool)}
             probe["fill"] = jnp.ones((1,) * axis, bool)
-            copied = operation.bind(operands | probe, slots.with_options(call, linear=True))
+            copied = operation.bind(operands | probe, call.with_options(linear=True))
             is_filled = jnp.expand_dims(copied["rows"], range(axis + 1, rows.ndim))
             d_fill = jnp.expand_dims(tangents["fill"], range(axis, rows.ndim))
             parts.append(jnp.broadcast_to(jnp.where(is_filled, d_fill, 0), rows.shape))

@@ -1,6 +1,5 @@
 """Row copies between two arrays in which slots lie end to end, as packing and rebuilding make."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -118,16 +117,12 @@ def copy_sources(x: Array, sources: Array, fill: Array | None = None, *, linear:
     return gather(x, sources, zero if fill is None else fill, marker_of(x.dtype, linear))
 
 
-def with_options(call: Call, **options: Any) -> Call:
-    return dataclasses.replace(call, options=tuple((dict(call.options) | options).items()))
-
-
 def bind_linear(
     operation: Operation, operands: Arrays, x: Array, call: Call, **options: Any
 ) -> Array:
     """The part of a copy that is linear in `x`: the fill and the marker become zeros."""
     operands = {name: value for name, value in operands.items() if name != "fill"} | {"x": x}
-    return operation.bind(operands, with_options(call, linear=True, **options))["rows"]
+    return operation.bind(operands, call.with_options(linear=True, **options))["rows"]
 
 
 def kernel(count_slots: Callable[..., int]) -> Kernel:

@@ -101,14 +101,16 @@ def _portable(*, value: Array, query: Array, invalid_rows: Array, **rest: Any) -
     out = _scan_pairs(add, out, queries + keys, (rows, queries), (columns, keys), (weights, 0))[0]
     is_invalid = invalid_rows & rest.get("query_mask", True)
     out = spoilt(out[:queries], is_invalid[:, None])
-    return {"out": out.astype(query.dtype), "lse": lse}
+    rounded = out.astype(query.dtype)
+    return {"out": rounded, "lse": lse, "remainder": (out - widened(rounded)).astype(query.dtype)}
 
 
-def _shapes(*, query: ShapeDtypeStruct, value: ShapeDtypeStruct, **_: Any) -> Shapes:
-    return {
-        "out": ShapeDtypeStruct((query.shape[0], value.shape[1]), query.dtype),
-        "lse": ShapeDtypeStruct(query.shape[:1], sum_dtype(query.dtype)),
-    }
+def _shapes(
+    *, query: ShapeDtypeStruct, value: ShapeDtypeStruct, is_differentiated: bool = False, **_: Any
+) -> Shapes:
+    out = ShapeDtypeStruct((query.shape[0], value.shape[1]), query.dtype)
+    shapes = {"out": out, "lse": ShapeDtypeStruct(query.shape[:1], sum_dtype(query.dtype))}
+    return shapes | {"remainder": out} if is_differentiated and out.dtype.itemsize == 2 else shapes
 
 
 _TILES = ("tile_ends", "tile_indices", "tile_bitmaps")
@@ -171,7 +173,7 @@ def _loses_to_xla(platform: str, operands: Arrays, _call: Call) -> bool:
     return platform == "cpu" and dim <= 4 and pairs < 16 * queries
 
 
-_INTERLEAVED = ("query", "key", "value", "out", "d_query", "d_key", "d_value", "d_out")
+_INTERLEAVED = ("query", "key", "value", "out", "remainder", "d_query", "d_key", "d_value", "d_out")
 _kernel = functools.partial(
     Kernel, _INTERLEAVED, row_multiples={"cuda": 8}, loses_to_xla=_loses_to_xla
 )
@@ -193,8 +195,8 @@ sparse_attention_op = define(
         attributes=_has_room_for_all_tiles,
         scratch=functools.partial(_scratch, True),
     ),
-    saved=("out", "lse"),
-    private=("lse",),
+    saved=("out", "lse", "remainder"),
+    private=("lse", "remainder"),
 )
 
 sparse_attention_weights_op = define(

@@ -67,7 +67,11 @@ void attend(const Attention& a, const AttentionResults& results, const Workers& 
       factors[owner] = is_invalid ? NAN : 1 / block.totals[owner];
       lse[row] = block.peaks[owner] + std::log2(block.totals[owner]);
     }
-    window.store(block.mixing, factors, tokens_of(results.out, example));
+    const Tokens out = tokens_of(results.out, example);
+    window.store(block.mixing, factors, out);
+    if (results.remainder) {
+      window.store_remainders(block.mixing, factors, out, tokens_of(results.remainder, example));
+    }
   });
 }
 
@@ -110,21 +114,6 @@ void weigh(const Attention& a, const Tensor& results, const Workers& workers) {
   });
 }
 
-// A query's mean comes from its output. Were that rounded to 16 bits, the gradients of the row's
-// logits would not cancel, and what its keys have in common would reach the query's gradient.
-template <class S>
-Tensor unrounded_output(const Attention& a, AttentionResults results, std::vector<S>& memory,
-                        const Workers& workers) {
-  if (results.out.itemsize == sizeof(S)) return results.out;
-  memory.resize(results.out.elements + results.lse.elements);
-  results.out.data = memory.data();
-  results.out.dtype = kSumType<S>;
-  results.out.itemsize = sizeof(S);
-  results.lse.data = memory.data() + results.out.elements;
-  attend<S>(a, results, workers);
-  return results.out;
-}
-
 // One pass of the gradient. The pass over rows also finds each query's mean, for both.
 template <class S>
 void differentiate(const Pass& pass, const AttentionResults& results, S* all_means,
@@ -137,7 +126,9 @@ void differentiate(const Pass& pass, const AttentionResults& results, S* all_mea
       const int64_t example = pass.groups.example(group, member);
       const S* lse = results.lse.example<S>(example);
       S* means = all_means + example * a.query.size[0];
-      if (!pass.is_transposed) window.dot_own_tokens(results.out, example, means + rows.begin);
+      for (const Tensor* part : {&results.out, &results.remainder}) {
+        if (*part && !pass.is_transposed) window.add_own_dots(*part, example, means + rows.begin);
+      }
       if (!pass.scoring.sums && !pass.mixing.sums) continue;
       window.walk(example, [&] {
         block.has_queries_in_lines = block.is_tile && pass.is_transposed;
@@ -183,9 +174,7 @@ void sparse_attention_grad(const Attention& a, const AttentionResults& results,
       a, g.columns, true, g.key_groups, {a.key, a.query, g.d_key}, {a.value, g.d_out, g.d_value}};
   visit_sum_type(a.query.dtype, [&]<class S>(S) {
     std::vector<S> means(a.examples * a.query.size[0]);
-    std::vector<S> output;
-    const Tensor out = unrounded_output(a, results, output, workers);
-    differentiate(rows, {out, results.lse}, means.data(), workers);
+    differentiate(rows, results, means.data(), workers);
     if (g.d_key || g.d_value) differentiate(columns, results, means.data(), workers);
   });
 }

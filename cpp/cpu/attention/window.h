@@ -109,8 +109,8 @@ class Window {
     }
   }
 
-  // The dot product of each owner of `mixing` with the same token of `others`.
-  void dot_own_tokens(const Tensor& others, int64_t example, S* results) {
+  // Adds the dot product of each owner of `mixing` with the same token of `others`.
+  void add_own_dots(const Tensor& others, int64_t example, S* results) {
     Side& side = sides_[1];
     side.owners = tokens_of(side.operands.owners, example);
     side.partners = tokens_of(others, example);
@@ -120,7 +120,7 @@ class Window {
     find_owners(side);
     find_partners(side, rows.size());
     kernels.dots(block, side.features, block.weights);
-    std::copy_n(block.weights, rows.size(), results);
+    for (uint32_t i = 0; i < rows.size(); ++i) results[i] += block.weights[i];
   }
 
   // Writes the owners' sums times their factors. Zero weights in a tile do not stop NaN, so the
@@ -130,6 +130,19 @@ class Window {
       std::fill_n(features.sums + std::countr_zero(rest) * features.width, features.width, 0);
     }
     kernels.store(features.sums, features.width, factors, to, rows);
+  }
+
+  // Writes what `store` has lost by rounding.
+  void store_remainders(const Features<S>& features, const S* factors, const Tokens& stored,
+                        const Tokens& to) const {
+    const S* sums = features.sums;
+    for (uint32_t row = rows.begin; row < rows.end; ++row, ++factors, sums += features.width) {
+      alignas(64) S rest[kMaxHeadSize];
+      kernels.gather(stored, &row, 1, rest, features.width);
+      for (int i = 0; i < features.width; ++i) rest[i] = sums[i] * *factors - rest[i];
+      const S one = 1;
+      kernels.store(rest, 0, &one, to, {row, row + 1});
+    }
   }
 
   int used_lanes() const { return block.run_starts[block.runs]; }

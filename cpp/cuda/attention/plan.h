@@ -62,6 +62,11 @@ HOST_DEVICE S at_most(S logit, S lse) {
   return logit > lse ? lse : logit;
 }
 
+template <class T, class S>
+HOST_DEVICE S rounding_error(S exact) {
+  return exact - static_cast<S>(static_cast<T>(exact));
+}
+
 void attend_by_rows(const Attention& a, const AttentionResults& results, const Pass& pass,
                     cudaStream_t stream);
 void attend_by_tiles(const Attention& a, const AttentionResults& results, const Pass& pass,

@@ -24,6 +24,10 @@ __global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     const Sum<T> lse = results.lse.example<Sum<T>>(group.example)[group.token];
     QueryGradient<Sum<T>> sums = {};
     sums.mean = group.dot(d_out, Tokens<T>(results.out, group.example, group)[group.token]);
+    if (sizeof(T) == 2 && results.remainder) {
+      sums.mean +=
+          group.dot(d_out, Tokens<T>(results.remainder, group.example, group)[group.token]);
+    }
     if (!g.d_query) return sums;
     QueryRow<T>(a, group).for_each_batch([&](uint32_t, const auto& keys, const auto& logits,
                                              const auto& pairs) {

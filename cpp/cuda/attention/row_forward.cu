@@ -59,7 +59,13 @@ __global__ void __launch_bounds__(kRowThreads, kResidentRowBlocks<T>)
     const bool is_invalid = a.invalid_rows.example<bool>(group.example)[group.token] &&
                             Masks(a, group.example).has_query(group.token);
     const Sum<T> factor = is_invalid ? NAN : 1 / softmax.divisor();
-    Tokens<T>(results.out, group.example, group).store(group.token, scaled(softmax.out, factor));
+    auto out = scaled(softmax.out, factor);
+    Tokens<T>(results.out, group.example, group).store(group.token, out);
+    if (sizeof(T) == 2 && results.remainder) {
+#pragma unroll
+      for (Sum<T>& x : out.items) x = rounding_error<T>(x);
+      Tokens<T>(results.remainder, group.example, group).store(group.token, out);
+    }
     if (group.member != 0) return;
     results.lse.example<Sum<T>>(group.example)[group.token] =
         softmax.peak + log2(softmax.divisor());

@@ -36,22 +36,30 @@ __device__ void differentiate_softmax(const Walk& walk, const typename Walk::Sta
     d_logits[i] = weights[i] * (d_logits[i] - sum_of(kMean, i));
 }
 
-// For the four lanes of a row.
+// The product of a row of the output and its gradient, for the row's four lanes. The gradient is
+// rounded as in the tiles, so that the gradients of the logits cancel.
 template <class T, int kWidth>
-__device__ float dot_rows(Matrix<T> a, Matrix<T> b, uint32_t row) {
+__device__ float find_mean(Matrix<T> d_out, Matrix<T> out, Matrix<T> remainder, uint32_t row) {
   constexpr int kChunk = kVectorBytes / sizeof(T);
   float sum = 0;
 #pragma unroll
   for (int first = 0; first < kWidth * sizeof(T); first += 4 * kVectorBytes) {
     const int byte = first + lane() % 4 * kVectorBytes;
-    Packed<T, kChunk> left, right;
-    if (byte < a.row_bytes) {
-      left.load(0, a.at(row, byte));
-      right.load(0, b.at(row, byte));
+    Packed<T, kChunk> left, right, rest;
+    if (byte < out.row_bytes) {
+      left.load(0, d_out.at(row, byte));
+      right.load(0, out.at(row, byte));
+      if (sizeof(T) == 2 && remainder.data) rest.load(0, remainder.at(row, byte));
     }
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i)
-      sum += static_cast<float>(left[i]) * static_cast<float>(right[i]);
+    for (int i = 0; i < kChunk; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        sum += static_cast<float>(left[i]) *
+               (static_cast<float>(right[i]) + static_cast<float>(rest[i]));
+      } else {
+        sum += bit_cast<float>(to_tf32(left[i])) * right[i];
+      }
+    }
   }
   return sum_row(sum);
 }
@@ -79,12 +87,13 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth> + (kW
             g.d_query ? task.tiles() : Span{});
 
   const auto& found = walk.shared();
+  const Matrix<T> remainder(results.remainder, task.group);
   float sums[2][2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint32_t row = min(task.rows.begin + row_of_half(half), task.rows.end - 1);
     sums[kLse][half] = in_global_memory(found.all_query_sums[kLse])[row];
-    sums[kMean][half] = dot_rows<T, kWidth>(found.own[1], found.results[1], row);
+    sums[kMean][half] = find_mean<T, kWidth>(found.own[1], found.results[1], remainder, row);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

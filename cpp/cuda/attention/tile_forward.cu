@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
                  const __grid_constant__ Pass pass, float scale) {
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
-  const WalkArrays arrays{{&a.query}, {&a.key, &a.value}, {&results.out}};
+  const WalkArrays arrays{{&a.query}, {&a.key, &a.value}, {&results.out, &results.remainder}};
   Walk<T, kWidth> walk(a, a.rows, arrays, results.lse, task.group, task.rows, task.tiles());
   RunningSoftmax<T, kWidth> softmax;
   static_assert(sizeof(softmax) * kTileThreads <= part_bytes(kWidth));
@@ -131,6 +131,14 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth>)
       in_global_memory(walk.shared().all_query_sums[0])[row] = lse;
   }
   walk.store(0, softmax.out, factors);
+  if constexpr (sizeof(T) == 2) {
+    if (!results.remainder) return;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      softmax.out[i] = rounding_error<T>(softmax.out[i] * factors[half_of(i)]);
+    }
+    walk.store(1, softmax.out, {factors[0] == 0 ? 0.f : 1.f, factors[1] == 0 ? 0.f : 1.f});
+  }
 }
 
 }  // namespace
