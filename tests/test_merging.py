@@ -135,6 +135,7 @@ def test_repeats_bit_for_bit(rng):
     ("length", "width", "dtype"),
     [
         (1301, 264, np.float32),
+        (2101, 40, jnp.bfloat16),
         (130, 1032, jnp.bfloat16),
         (130, 259, np.float16),
         (70, 514, FLOATS[-1]),

@@ -72,7 +72,8 @@ def _changes(
 
 def _tangent(operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
     changes = {f"{name}_change": tangent for name, tangent in tangents.items()}
-    if "sizes" in tangents:  # a mean in 16 bits would lose a token's distance from it
+    # A mean in 16 bits would lose a token's distance from it.
+    if "sizes" in tangents and operands["x"].dtype != operands["sizes"].dtype:
         results = mean_tokens_op.bind(operands | {"x": widened(operands["x"])}, call)
     found = _changes_op.bind(operands | results | changes, call)
     return found if "sizes" in tangents else {"means": found["means"]}

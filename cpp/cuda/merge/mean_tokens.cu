@@ -1,78 +1,63 @@
+// The weighted means of merged tokens. Each has one owner, so they repeat exactly.
+#include <algorithm>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/common/numbers.cuh"
+#include "cuda/common/scan.cuh"
 #include "cuda/merge/merge_tokens.h"
+
 namespace jax_prune::cuda {
 namespace {
 
-constexpr int kMeanThreads = 128, kMeanWarps = kMeanThreads / kWarpSize;
+constexpr int kMeanThreads = 128;
+constexpr uint32_t kNoToken = ~0u;
 
-// The tokens that move to one place, in the order of their matches. A whole warp asks for them.
+// The tokens that one chunk of an example's merges brings to a block's places, in a fixed order.
 class Arrivals {
  public:
-  static constexpr uint32_t kNone = ~0u;
+  static constexpr int kInFlight = 8, kChunk = kInFlight * kMeanThreads;
 
-  // Called by the whole block, whose warps have places from `first_place` on.
-  __device__ Arrivals(const Merges& merges, uint32_t example, uint32_t first_place, uint32_t place)
-      : moved_(merges.moved.example<uint32_t>(example)),
-        moved_to_(merges.moved_to.example<uint32_t>(example)),
-        place_(place) {
-    __shared__ Range ranges[kMeanWarps];
-    if (threadIdx.x < kMeanWarps) ranges[threadIdx.x] = {kNone, 0, 0};
-    __syncthreads();
-    constexpr int kInFlight = 8;
-    const uint32_t count = merges.moved.size[0];
-#pragma unroll 1
-    for (uint32_t first = threadIdx.x; first < count; first += kInFlight * kMeanThreads) {
-      uint32_t own[kInFlight];
+  // Called by the whole block.
+  __device__ Arrivals(const Merges& merges, uint32_t example, uint32_t first_merge,
+                      uint32_t first_place, uint32_t places) {
+    __shared__ Arrival list[kChunk];
+    const uint32_t* moved = merges.moved.example<uint32_t>(example);
+    const uint32_t* moved_to = merges.moved_to.example<uint32_t>(example);
+    const uint32_t count = merges.moved.size[0], first = first_merge + threadIdx.x;
+    uint32_t own[kInFlight], hits = 0;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t m = first + i * kMeanThreads;
-        own[i] = m < count ? moved_to_[m] - first_place : kNone;
-      }
+    for (int i = 0; i < kInFlight; ++i) {
+      own[i] = first + i * kMeanThreads < count ? moved_to[first + i * kMeanThreads] : ~0u;
+    }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (own[i] >= kMeanWarps) continue;
-        atomicMin(&ranges[own[i]].begin, first + i * kMeanThreads);
-        atomicMax(&ranges[own[i]].last, first + i * kMeanThreads);
-        atomicAdd(&ranges[own[i]].count, 1);
-      }
+    for (int i = 0; i < kInFlight; ++i) hits |= (own[i] - first_place < places) << i;
+    const Sums sums = scan_block<kMeanThreads>(__popc(hits));
+    Arrival* to = list + sums.before;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (hits >> i & 1) *to++ = {own[i], moved[first + i * kMeanThreads]};
     }
     __syncthreads();
-    left_ = ranges[place - first_place];
+    next_ = list, end_ = list + sums.total;
   }
 
-  __device__ bool any() const { return lanes_ || left_.count; }
-
-  __device__ uint32_t next() {
-    for (; !lanes_ && left_.count; left_.begin += kWarpSize) {
-      if (left_.count == 1) left_.begin = left_.last;
-      const uint32_t m = left_.begin + lane();
-      const bool arrives = m <= left_.last && moved_to_[m] == place_;
-      if (arrives) own_ = moved_[m];
-      lanes_ = __ballot_sync(kAllLanes, arrives);
-      left_.count -= __popc(lanes_);
-    }
-    const uint32_t token = __shfl_sync(kAllLanes, own_, __ffs(lanes_) - 1);
-    const uint32_t found = lanes_ ? token : kNone;
-    lanes_ &= lanes_ - 1;
-    return found;
+  __device__ uint32_t next_at(uint32_t place) {
+    while (next_ < end_ && next_->place != place) ++next_;
+    return next_ < end_ ? next_++->token : kNoToken;
   }
 
  private:
-  // Of the merges that lead to a place.
-  struct Range {
-    uint32_t begin, last, count;
+  struct Arrival {
+    uint32_t place, token;
   };
 
-  const uint32_t *moved_, *moved_to_;
-  Range left_;
-  uint32_t place_, lanes_ = 0, own_ = kNone;
+  const Arrival *next_, *end_;
 };
 
 // A lane's share of a band of one token's row: kVectors of N elements, and the token's size.
 template <class T, int N>
 struct Band {
-  static constexpr int kVectors = N == 1 ? 8 : 4, kColumns = kVectors * kWarpSize * N;
+  static constexpr int kVectors = N == 1 ? 8 : 4, kColumns = kVectors * N;
   using Bits = std::conditional_t<N == 1, T, uint4>;
 
   Bits vectors[kVectors] = {};
@@ -83,19 +68,27 @@ struct Band {
   }
 };
 
-// A warp takes a band of one place, and adds its tokens in a fixed order.
+// A task is a band of one place. It takes a warp, or fewer lanes if the rows are narrow.
+struct MeanGrid {
+  int log_lanes;
+  Divisor bands, blocks_per_example;
+};
+
 template <class T, int N>
-__global__ void __launch_bounds__(kMeanThreads)
-    mean(const __grid_constant__ Merges merges, const __grid_constant__ Means p, Divisor bands,
-         Divisor blocks_per_example) {
+__global__ void __launch_bounds__(kMeanThreads, 5)
+    mean(const __grid_constant__ Merges merges, const __grid_constant__ Means p, MeanGrid grid) {
   using Own = Band<T, N>;
   using Bits = typename Own::Bits;
-  const uint32_t example = blockIdx.x / blocks_per_example, length = p.x.size[0];
-  const uint32_t first_task = blockIdx.x % blocks_per_example * kMeanWarps;
-  const uint32_t task = first_task + threadIdx.x / kWarpSize, place = task / bands;
-  const bool exists = place < merges.kept.size[0];
-  const int64_t width = p.x.size[1], column = int64_t{task % bands} * Own::kColumns + lane() * N;
-  const int columns_left = min(width - column, int64_t{Own::kColumns});
+  const uint32_t example = blockIdx.x / grid.blocks_per_example, length = p.x.size[0];
+  const int lanes = 1 << grid.log_lanes, tasks = kMeanThreads >> grid.log_lanes;
+  const uint32_t first_task = blockIdx.x % grid.blocks_per_example * tasks;
+  const uint32_t task = first_task + (threadIdx.x >> grid.log_lanes), place = task / grid.bands;
+  const uint32_t k = merges.kept.size[0], first_place = first_task / grid.bands;
+  const uint32_t places = min((first_task + tasks - 1) / grid.bands + 1, k) - first_place;
+  const int64_t width = p.x.size[1];
+  const int64_t column =
+      int64_t{task % grid.bands} * Own::kColumns * lanes + (threadIdx.x & (lanes - 1)) * N;
+  const int columns_left = min(width - column, int64_t{Own::kColumns * kWarpSize});
   const T* x = p.x.example<T>(example) + column;
   const Sum<T>* sizes = p.sizes.example<Sum<T>>(example);
   const auto load = [&](uint32_t token) {
@@ -104,59 +97,64 @@ __global__ void __launch_bounds__(kMeanThreads)
     const auto* row = reinterpret_cast<const Bits*>(x + token * width);
 #pragma unroll
     for (int v = 0; v < Own::kVectors; ++v) {
-      if (v * kWarpSize * N < columns_left) band.vectors[v] = row[v * kWarpSize];
+      if (v * lanes * N < columns_left) band.vectors[v] = row[v * lanes];
     }
     band.size = sizes[token];
     return band;
   };
 
-  Own result = load(exists ? merges.kept.example<uint32_t>(example)[place] : length);
-  Arrivals arrivals(merges, example, first_task / bands, place);
-  if (!exists) return;
-  if (arrivals.any()) {  // a token that stays alone keeps its bits
-    Vector<Sum<T>, N> sums[Own::kVectors] = {};
-    Sum<T> total = 0;
-    const auto add = [&](const Own& band) {
-      total += band.size;
+  Vector<Sum<T>, N> sums[Own::kVectors] = {};
+  Sum<T> total = 0;
+  const auto add = [&](const Own& band) {
+    total += band.size;
 #pragma unroll
-      for (int v = 0; v < Own::kVectors; ++v) {
-        const auto terms = band.widened(v);
+    for (int v = 0; v < Own::kVectors; ++v) {
+      const auto terms = band.widened(v);
 #pragma unroll
-        for (int i = 0; i < N; ++i) sums[v][i] += band.size * terms[i];
-      }
-    };
-    for (Own first = result;; first = load(arrivals.next())) {
-      const Own second = load(arrivals.next());
-      add(first);
-      add(second);
-      if (!arrivals.any()) break;
+      for (int i = 0; i < N; ++i) sums[v][i] += band.size * terms[i];
     }
+  };
+  Own held = load(place < k ? merges.kept.example<uint32_t>(example)[place] : kNoToken);
+  bool is_joined = false;
+#pragma unroll 1
+  for (uint32_t first = 0; first < merges.moved.size[0]; first += Arrivals::kChunk) {
+    Arrivals arrivals(merges, example, first, first_place, places);
+    for (uint32_t token; (token = arrivals.next_at(place)) != kNoToken; is_joined = true) {
+      if (is_joined) held = load(arrivals.next_at(place));  // two rows are on their way at a time
+      const Own other = load(token);
+      add(held);
+      add(other);
+    }
+  }
+  if (place >= k) return;
+  if (is_joined) {  // a token that stays alone keeps its bits
     const Sum<T> share = 1 / total;
 #pragma unroll
     for (int v = 0; v < Own::kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[v][i] *= share;
-      result.vectors[v] = bit_cast<Bits>(convert<T>(sums[v]));
+      held.vectors[v] = bit_cast<Bits>(convert<T>(sums[v]));
     }
-    result.size = total;
+    held.size = total;
   }
 
   auto* row = reinterpret_cast<Bits*>(p.means.example<T>(example) + place * width + column);
 #pragma unroll
   for (int v = 0; v < Own::kVectors; ++v) {
-    if (v * kWarpSize * N < columns_left) row[v * kWarpSize] = result.vectors[v];
+    if (v * lanes * N < columns_left) row[v * lanes] = held.vectors[v];
   }
-  if (column == 0) p.totals.example<Sum<T>>(example)[place] = result.size;
+  if (column == 0) p.totals.example<Sum<T>>(example)[place] = held.size;
 }
 
 template <class T, int N>
 void launch_mean(const Merges& merges, const Means& p, cudaStream_t stream) {
-  const int64_t bands = std::max<int64_t>(ceil_div(p.x.size[1], Band<T, N>::kColumns), 1);
-  const int64_t tasks = merges.kept.size[0] * bands;
+  const int64_t shares = std::max<int64_t>(ceil_div(p.x.size[1], Band<T, N>::kColumns), 1);
+  const int log_lanes = std::clamp(ceil_log2(shares), 1, ceil_log2(kWarpSize));
+  const int64_t bands = ceil_div(shares, 1 << log_lanes), tasks = merges.kept.size[0] * bands;
   require(tasks <= INT32_MAX, "an example has too many tokens");
-  const int64_t blocks = ceil_div(tasks, kMeanWarps);
-  launch(mean<T, N>, {merges.examples * blocks, kMeanThreads}, stream, merges, p, Divisor(bands),
-         Divisor(blocks));
+  const int64_t blocks = ceil_div(tasks, kMeanThreads >> log_lanes);
+  launch(mean<T, N>, {merges.examples * blocks, kMeanThreads}, stream, merges, p,
+         MeanGrid{log_lanes, Divisor(bands), Divisor(blocks)});
 }
 
 }  // namespace
