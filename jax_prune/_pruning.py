@@ -1,5 +1,6 @@
 """Chooses tokens and copies them: by selection and row copies, or on a GPU in one kernel."""
 
+import math
 from typing import Any
 
 import jax
@@ -122,6 +123,13 @@ def _shapes(*, x: ShapeDtypeStruct, k: int, **_: Any) -> Shapes:
     }
 
 
+def _has_many_tiny_examples(_platform: str, operands: Arrays, call: Call) -> bool:
+    """Each takes a block of the kernel for about 4 us, and an H100 holds some 500 at a time."""
+    x = call.examples(operands)["x"]
+    is_tiny = x.shape[0] <= 256 and x.size * x.dtype.itemsize <= 2**15
+    return is_tiny and math.prod(call.batch_shape(operands)) > 1200
+
+
 def _tangent(_operands: Arrays, results: Arrays, tangents: Arrays, call: Call) -> Arrays:
     return {"rows": linear_rows(tangents["x"], results["indices"], call, distinct=True)}
 
@@ -136,6 +144,7 @@ _prune_tokens_op = define(
         attributes=marker_attributes,
         covers=lambda platform, **_: platform == "cuda",  # elsewhere, the steps take their own
         refuses=refuse_packed,
+        loses_to_xla=_has_many_tiny_examples,
     ),
     tangent=_tangent,
 )

@@ -152,6 +152,12 @@ def test_the_default_takes_the_faster_form():
     assert not calls(lambda x: jp.top_k(x, 2**21), (2**22,))
     assert calls(lambda x: jp.top_k(x, 5000), (10_000,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 5000), (10_000,), dtype=np.float16)
+    assert not calls(lambda x: jp.top_k(x, 200), (4500,), dtype=np.uint8)
+    prune = lambda x: jp.prune_tokens(x, x[..., 0], 20)
+    assert calls(prune, (400, 24, 64)) == ["prune_tokens"]
+    assert calls(prune, (2400, 24, 64)) == ["top_k", "take_rows"]
+    assert calls(jp.token_scores_from_qk, (2, 8, 64), (500, 8, 64)) == ["token_scores_from_qk"]
+    assert not calls(jp.token_scores_from_qk, (1, 8, 64), (500, 8, 64))
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
     assert not calls(jp.token_scores, (8, 2, 50, 50))
     pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)

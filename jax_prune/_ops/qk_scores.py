@@ -94,8 +94,11 @@ def _suits_kernels(platform: str, *, query: Any, precision: str, **_: Any) -> bo
     return platform == "cpu" or query.dtype.itemsize == 2 or is_tf32
 
 
-def _misses_tensor_cores(platform: str, operands: Arrays, call: Call) -> bool:
-    """Without them, computing each product twice takes longer than storing a chunk of them."""
+def _loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
+    queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
+    if platform == "cuda" and queries == 1 and math.prod(call.batch_shape(operands)) * keys < 2**14:
+        return True  # XLA spreads these few products over the GPU, where we take a block a head
+    # Without tensor cores, computing each product twice takes longer than storing a chunk of them.
     return not _suits_kernels(platform, **dict(call.options), query=operands["query"])
 
 
@@ -117,7 +120,7 @@ token_scores_from_qk_op = define(
         ("query", "key"),
         row_multiples={"cuda": 8},
         scratch=_scratch,
-        loses_to_xla=_misses_tensor_cores,
+        loses_to_xla=_loses_to_xla,
     ),
     gradient_kernel=Kernel(
         ("query", "key", "d_query", "d_key"),
