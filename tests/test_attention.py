@@ -71,6 +71,17 @@ def test_an_offset_of_keys_and_values_cancels_in_the_query_gradient(rng, dtype, 
     assert np.linalg.norm(error) < 5 * eps * np.linalg.norm(expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [500, 1000])
+def test_a_gradient_with_more_examples_finds_the_forward_logits(rng, length):
+    """Large logits show whether both passes round alike: each row's weights must add up to 1."""
+    query, key, value, d_out = draw(rng, length, length, (4, 4), (128, 128), batch=())
+    pattern = jp.SparsePattern.window(length, 1, 1)
+    pull = jax.vjp(lambda v: jp.sparse_attention(100 * query, key, v, pattern), value)[1]
+    (d_value,) = jax.vmap(pull)(np.ones((20, *d_out.shape), np.float32))
+    np.testing.assert_allclose(wide(d_value).sum(1), length, rtol=1e-3)
+
+
 @every
 @pytest.mark.parametrize("leading", [(1, 4), (2, 1), (2, 4)])
 def test_patterns_may_differ_in_their_pairs(rng, leading, way):

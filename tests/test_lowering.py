@@ -155,7 +155,7 @@ def test_the_default_takes_the_faster_form():
     assert not calls(lambda x: jp.top_k(x, 200), (4500,), dtype=np.uint8)
     prune = lambda x: jp.prune_tokens(x, x[..., 0], 20)
     assert calls(prune, (400, 24, 64)) == ["prune_tokens"]
-    assert calls(prune, (2400, 24, 64)) == ["top_k", "take_rows"]
+    assert calls(prune, (2400, 24, 64)) == ["take_rows", "top_k"]
     assert calls(jp.token_scores_from_qk, (2, 8, 64), (500, 8, 64)) == ["token_scores_from_qk"]
     assert not calls(jp.token_scores_from_qk, (1, 8, 64), (500, 8, 64))
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
@@ -210,14 +210,16 @@ def test_selection_scratch_is_under_a_quarter_of_a_large_input(dtype, shape):
 
 @on_linux
 def test_a_forward_pass_takes_only_the_plan_that_it_reads():
-    def operands(precision):
+    def operands(precision, dim=8):
+        x = np.zeros((70, 1, dim), np.float32)
         attend = lambda x, pattern: jp.sparse_attention(x, x, x, pattern, precision=precision)
-        text = lowered(attend, np.zeros((70, 1, 8), np.float32), jp.SparsePattern.window(70, 1, 1))
+        text = lowered(attend, x, jp.SparsePattern.window(70, 1, 1))
         return set(re.findall(r"(\w+) = (?:array<i64|dense<\[)", text))
 
     assert {"indices", "tile_bitmaps"} <= operands(None)
     assert not any(name.startswith("column") for name in operands(None))
     assert "tile_bitmaps" not in operands("highest")
+    assert "tile_bitmaps" not in operands(None, dim=96)
 
 
 @pytest.mark.parametrize("way", ["direct", "vmap", "paddle", "paddle_flat"])

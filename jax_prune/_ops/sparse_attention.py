@@ -119,10 +119,14 @@ _ALL_TILES = (*_TILES, *_COLUMNS[2:])
 
 
 def _unused_tiles(
-    platform: str, *, query: ShapeDtypeStruct, precision: str, **_: Any
+    platform: str, *, query: ShapeDtypeStruct, indices: ShapeDtypeStruct, precision: str, **_: Any
 ) -> tuple[str, ...]:
-    """Tensor cores take no more than TF32."""
-    too_wide = query.dtype.itemsize >= (4 if precision == "HIGHEST" else 8)
+    """The batch has no say, since a gradient with more examples must round its logits alike."""
+    queries, dim = query.shape
+    # A few brief rows end before the first tile of such wide heads would, in float32.
+    is_brief = queries <= 512 and indices.shape[0] <= 4 * queries and dim > 64
+    # Tensor cores take no more than TF32.
+    too_wide = query.dtype.itemsize >= (4 if precision == "HIGHEST" or is_brief else 8)
     return _ALL_TILES if platform == "cuda" and too_wide else ()
 
 

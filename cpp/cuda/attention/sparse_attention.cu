@@ -25,9 +25,6 @@ struct Tuning {
 
   // A thread for each pair finds the weights' logits sooner than tiles, up to so many products.
   static constexpr int64_t kFewProducts = 1 << 23;
-  // Rows up to this mean length then also end before the first tile of float32 would, if
-  // the heads are wide.
-  static constexpr int kBriefRow = 4, kWideTile = 128;
 
   // Neighbouring blocks take enough heads to use whole cache lines.
   static constexpr int64_t kLineBytes = 128;
@@ -52,17 +49,10 @@ int64_t useful_cuts(int64_t examples, int64_t queries, int64_t tiles, int64_t lo
                   examples * tiles / Tuning::kMinStep);
 }
 
-bool has_few_products(const Attention& a) {
-  return a.examples * a.rows.indices.size[0] * head_size(a) <= Tuning::kFewProducts;
-}
-
 // The same in every pass, so that the gradient finds the logits that the forward pass had.
 bool suits_tiles(const Attention& a) {
   const int64_t stride = std::max<int64_t>(a.interleaved, 1) * head_size(a) * a.query.itemsize;
   const int width = tile_width(head_size(a));
-  const bool are_brief = a.rows.indices.size[0] <= Tuning::kBriefRow * a.query.size[0];
-  if (a.query.itemsize == 4 && width >= Tuning::kWideTile && are_brief && has_few_products(a))
-    return false;
   return a.rows.tile_ends && has_tile_width(width, a.query.itemsize) && stride <= UINT32_MAX &&
          least_shared_bytes(width, a.query.itemsize) <= max_shared_bytes();
 }
@@ -190,8 +180,8 @@ void sparse_attention_weights(const Attention& a, const Tensor& weights, cudaStr
   if (a.examples == 0) return;
   Scratch scratch = a.scratch;
   const EntryValues logits = take_entries(scratch, a);
-  Pass pass =
-      has_few_products(a) ? Pass{} : plan_query_pass(a, room_for_cuts(a, scratch.bytes, false));
+  const bool are_few = weights.elements * head_size(a) <= Tuning::kFewProducts;
+  Pass pass = are_few ? Pass{} : plan_query_pass(a, room_for_cuts(a, scratch.bytes, false));
   assign_scratch({&pass}, scratch.data, stream);
   if (pass.has_tiles) logits_by_tiles(a, logits, pass, stream);
   if (pass.has_rows) logits_by_entries(a, logits, pass, stream);
