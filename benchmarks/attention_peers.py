@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from benchmarks.case import Function, to_torch
-from benchmarks.machine import torch
+from benchmarks.machine import on_gpu, torch
 from benchmarks.patterns import BIGBIRD_BLOCK, Pattern
 from benchmarks.timing import Call
 
@@ -44,10 +44,12 @@ def per_edge(
     query: Array, key: Array, value: Array, rows: Array, columns: Array, key_mask: Any = None
 ) -> Array:
     """Segment sums over the pairs, as graph libraries do it."""
+    # Told that they are sorted, XLA takes minutes to compile a sum of wider rows for a GPU.
+    is_narrow = value.size // value.shape[1] <= 2048 or not on_gpu()
 
     def one_example(q: Array, k: Array, v: Array, key_mask: Array | None) -> Array:
         weights = _exponentials(q, k, rows, columns, key_mask)[..., None]
-        total = _row_sums(weights * v[columns], rows, len(q))
+        total = jax.ops.segment_sum(weights * v[columns], rows, len(q), is_narrow)
         return (total / _row_sums(weights, rows, len(q))).astype(q.dtype)
 
     return _for_examples(one_example, query, key, value, key_mask)

@@ -15,7 +15,7 @@ from jax_prune.restoring import restore_tokens
 from jax_prune.selection import Selected, kthvalue, top_k, top_k_mask
 from jax_prune.tokens import Pruned, prune_tokens, token_scores
 
-__version__ = "0.7.2"
+__version__ = "0.7.3"
 
 __all__ = [
     "Merged",

@@ -37,14 +37,18 @@ def draw(rng, queries, keys, heads=(4, 2), dims=(16, 16), batch=(2,), dtype=np.f
     return [normal(rng, (*batch, n, heads[h], dims[d]), dtype) for n, h, d in sizes]
 
 
-def check(arrays, pattern, allowed, given=None, roundings=8, **options):
-    """Compares the output and all gradients. `given` replaces the arrays that we are given."""
+def check(arrays, pattern, allowed, given=None, roundings=8, copies=(), **options):
+    """Compares the output and all gradients. `given` replaces the arrays that we are given.
+
+    `copies` are further batch axes, along which they repeat.
+    """
+    repeated = lambda x: np.broadcast_to(x, copies + x.shape)
     out, _, gradients = references.attention(*arrays[:3], allowed, options.get("scale"), arrays[3])
-    *inputs, d_out = given or arrays
+    *inputs, d_out = map(repeated, given or arrays)
     found, pull = jax.vjp(lambda *a: jp.sparse_attention(*a, pattern, **options), *inputs)
     assert found.dtype == arrays[0].dtype
     for actual, expected in zip((found, *pull(d_out)), (out, *gradients), strict=True):
-        assert_close_in(options, actual, expected, roundings)
+        assert_close_in(options, actual, repeated(expected), roundings)
 
 
 @every
@@ -59,8 +63,11 @@ def test_dtypes_and_head_sizes(rng, dtype, dims, way):
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
 @pytest.mark.parametrize(("dim", "density"), [(64, 0.3), (8, 0.01)], ids=["tiles", "rows"])
-def test_an_offset_of_keys_and_values_cancels_in_the_query_gradient(rng, dtype, dim, density):
+def test_an_offset_of_keys_and_values_cancels_in_the_query_gradient(
+    rng, monkeypatch, dtype, dim, density
+):
     """A mean that is rounded otherwise than the products would leave 30 roundings or more."""
+    monkeypatch.setattr(plan_tiles, "_TILES_FOR_ANY_PATTERN", 0)  # so sparse windows take rows
     dense = rng.random((59, 1500)) < density
     query, key, value, d_out = draw(rng, 59, 1500, dims=(dim, dim), batch=(), dtype=dtype)
     arrays = [x.astype(np.float16).astype(dtype) for x in (query, key + 10, value + 10)]
@@ -175,8 +182,9 @@ def test_windows_that_find_no_room_for_tiles(rng, monkeypatch, way):
 
 @natively
 @pytest.mark.parametrize("spoilt", ["indptr", "indices", "tile_ends", "tile_bitmaps"])
-def test_garbage_in_a_pattern_reaches_no_other_memory(rng, spoilt, way):
+def test_garbage_in_a_pattern_reaches_no_other_memory(rng, monkeypatch, spoilt, way):
     """Sanitizers see the accesses. Without them, a neighbour with a sound pattern must be right."""
+    monkeypatch.setattr(plan_tiles, "_TILES_FOR_ANY_PATTERN", 0)  # so each window picks its kernel
 
     def garbage(x):
         near, far = rng.integers(-9, 2 * int(x.max()) + 9, x.shape), rng.integers(0, 2**32, x.shape)
@@ -285,7 +293,9 @@ def test_logits_that_rise_or_fall_along_a_row(rng, dtype, slope, way):
 def test_rows_tiles_and_a_hub_in_one_pattern(rng, way):
     dense = rng.random((900, 4000)) < 0.0005
     dense[5] = dense[:, 77] = dense[128:192, :300] = True
-    check(draw(rng, 900, 4000, (2, 1), (8, 8), ()), pattern_of(dense), dense, roundings=64, **way)
+    arrays = draw(rng, 900, 4000, (2, 1), (8, 8), ())
+    # Fewer examples would take tiles for all windows.
+    check(arrays, pattern_of(dense), dense, roundings=64, copies=(8,), **way)
 
 
 @every

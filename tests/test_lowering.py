@@ -153,13 +153,17 @@ def test_the_default_takes_the_faster_form():
     assert calls(lambda x: jp.top_k(x, 5000), (10_000,)) == ["top_k"]
     assert not calls(lambda x: jp.top_k(x, 5000), (10_000,), dtype=np.float16)
     assert not calls(lambda x: jp.top_k(x, 200), (4500,), dtype=np.uint8)
+    padded = lambda x: jp.top_k(x, 2**21, where=x > 0)
+    assert not calls(padded, (2**22,))
+    assert calls(padded, (2**22,), dtype=np.int32) == ["top_k"]
     prune = lambda x: jp.prune_tokens(x, x[..., 0], 20)
     assert calls(prune, (400, 24, 64)) == ["prune_tokens"]
     assert calls(prune, (2400, 24, 64)) == ["take_rows", "top_k"]
     assert calls(jp.token_scores_from_qk, (2, 8, 64), (500, 8, 64)) == ["token_scores_from_qk"]
     assert not calls(jp.token_scores_from_qk, (1, 8, 64), (500, 8, 64))
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
-    assert not calls(jp.token_scores, (8, 2, 50, 50))
+    assert not calls(jp.token_scores, (33, 1, 284, 284))
+    assert not calls(jp.token_scores_from_qk, *[(900, 27, 5, 80)] * 2)
     pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)
     assert calls(pack, (2**16, 128, 2), (2**16, 128)) == ["pack"]
     assert not calls(pack, (2**16, 128), (2**16, 128))

@@ -130,7 +130,8 @@ def test_every_k(rng, length, k, dtype, implementation):
     ("rows", "length", "k"),
     [(11, n, k) for n, k in [(1, 1), (128, 8), (128, 9), (129, 2), (4096, 2), (4097, 1), (65, 32)]]
     + [(11, n, k) for n, k in [(1000, 100), (2048, 3), (2049, 128), (16384, 64), (16385, 1)]]
-    + [(700, 777, 12), (700, 120, 100), (11, 300_001, 1), (1, 5120, 4000), (2, 2000, 900)],
+    + [(700, 777, 12), (700, 120, 100), (11, 300_001, 1), (1, 5120, 4000), (2, 2000, 900)]
+    + [(300, 1001, 1), (9000, 33, 1), (11, 32768, 1), (11, 32769, 1)],
 )
 def test_the_first_ranks_of_small_inputs(rng, rows, length, k, dtype, implementation):
     x = np.resize(hard_rows(rng, length, dtype), (rows, length))
@@ -255,7 +256,7 @@ def test_the_first_ranks_of_long_columns(rng, length, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [1, 11])
 def test_the_first_ranks_of_many_columns(k):
-    """A thread then screens several segments."""
+    """A thread then reduces several tiles, or screens several segments."""
     x = jax.random.normal(jax.random.key(0), (2, 13001, 1301), jnp.bfloat16)
     where = jnp.arange(13001)[:, None] > jnp.arange(1301)[None] * 11
     found, expected = (jp.top_k(x, k, 1, where=where, implementation=i) for i in ("native", "xla"))
@@ -275,7 +276,7 @@ def test_brackets_at_the_ends_of_the_keys(rng, dtype, implementation):
 
 @every
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize("length", [2**17, 2**17 + 1, 163_839])
+@pytest.mark.parametrize("length", [2**14, 2**14 + 1, 163_839])
 def test_long_rows_of_bytes(rng, dtype, length, implementation):
     x = hard_rows(rng, length, dtype)
     where = rng.random(x.shape) < np.linspace(0, 1, len(x))[:, None]

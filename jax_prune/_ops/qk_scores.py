@@ -94,8 +94,18 @@ def _suits_kernels(platform: str, *, query: Any, precision: str, **_: Any) -> bo
     return platform == "cpu" or query.dtype.itemsize == 2 or is_tf32
 
 
+def _has_short_float32_heads(platform: str, operands: Arrays, call: Call) -> bool:
+    """On a GPU their tiles are mostly padding, or so few that each block's wait shows."""
+    query, key = operands["query"], operands["key"]
+    tokens, dim = max(query.shape[-2], key.shape[-2]), key.shape[-1]
+    are_few = dim > 64 and tokens <= 256 and math.prod(call.batch_shape(operands)) <= 16
+    return platform == "cuda" and key.dtype == np.float32 and (are_few or tokens <= 0.4 * dim)
+
+
 def _loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
     queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
+    if _has_short_float32_heads(platform, operands, call):
+        return True
     if platform == "cuda" and queries == 1 and math.prod(call.batch_shape(operands)) * keys < 2**14:
         return True  # XLA spreads these few products over the GPU, where we take a block a head
     # Without tensor cores, computing each product twice takes longer than storing a chunk of them.
@@ -106,6 +116,8 @@ def _gradient_loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
     queries, keys = (operands[name].shape[-2] for name in ("query", "key"))
     if platform == "cpu":  # tiny heads do not repay the start of their products
         return queries * keys <= 24 * 24
+    if _has_short_float32_heads(platform, operands, call):
+        return True
     # A block takes 64 queries past all keys, so a few leave the GPU idle.
     return math.prod(call.batch_shape(operands)) * -(-queries // 64) < 16 and keys > 4096
 

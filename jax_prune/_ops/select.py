@@ -27,15 +27,21 @@ def _shapes(x: ShapeDtypeStruct, width: int) -> Shapes:
     }
 
 
+def _needs_two_keys(x: Array, where: Array | None) -> bool:
+    """An excluded element gets the last key. No float has that, but an integer must win the tie."""
+    return where is not None and not jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def _sorted_indices(x: Array, where: Array | None, largest: bool) -> Array:
     """The stable order of what `where` leaves, followed by unused indices."""
     keys = order_keys(x, largest)
     indices = jnp.arange(x.shape[0], dtype=np.int32)
-    if where is None:
-        return lax.sort_key_val(keys, indices)[1]
-    # An excluded element gets the last key and the last index, so it loses every tie.
-    keys = jnp.where(where, keys, ~keys.dtype.type(0))
-    return lax.sort((keys, jnp.where(where, indices, x.shape[0])), num_keys=2, is_stable=False)[1]
+    if where is not None:
+        keys = jnp.where(where, keys, ~keys.dtype.type(0))
+        indices = jnp.where(where, indices, x.shape[0])
+    if _needs_two_keys(x, where):
+        return lax.sort((keys, indices), num_keys=2, is_stable=False)[1]
+    return lax.sort_key_val(keys, indices)[1]
 
 
 def _portable_kthvalue(
@@ -98,18 +104,20 @@ def _sorts_once_for_many_ranks(platform: str, operands: Arrays, call: Call) -> b
     return math.prod(call.batch_shape(operands)) > rows * ranks_per_sort
 
 
-def _is_nearly_a_full_sort(platform: str, operands: Arrays, call: Call) -> bool:
-    """XLA's radix sort, which takes only single rows, beats merging a large share of one."""
-    options = dict(call.options)
-    k, x = options["k"], operands["x"]
-    is_single = math.prod(call.batch_shape(operands)) == 1 and "where" not in operands
-    # On an H100, a merged winner costs as much as sorting 20 bytes, and our launches as 2 MiB.
-    # Narrow elements take it half the passes, so it also beats one block's longest sort.
-    is_costly = k > (4096 if x.dtype.itemsize <= 2 else 8192)
-    is_costly &= 20 * k + 2**21 > x.size * x.dtype.itemsize
-    # Up to 4864 of those take it one block, while we compare all pairs.
-    is_costly |= x.dtype.itemsize <= 2 and 3500 < x.size <= 4864 and k > 128
-    return platform == "cuda" and is_single and is_costly and not options["by_index"]
+def _loses_to_a_radix_sort(platform: str, operands: Arrays, call: Call) -> bool:
+    """XLA has one for a single row with one key. It takes a pass for each byte of an element."""
+    options, x = dict(call.options), operands["x"]
+    is_single = math.prod(call.batch_shape(operands)) == 1
+    has_one_key = not _needs_two_keys(x, operands.get("where"))
+    if platform != "cuda" or not is_single or not has_one_key or options["by_index"]:
+        return False
+    k, itemsize = options["k"], x.dtype.itemsize
+    if x.size <= 4864:  # it takes one block, while we compare all pairs
+        return itemsize <= 2 and x.size > 3500 and k > 128
+    if itemsize == 1 and 8192 < x.size < 2**20:
+        return k > 128
+    # On an H100, a winner costs as much as sorting 20 bytes, and our launches as 2 MiB.
+    return k > (2560 if itemsize <= 2 else 8192) and 20 * k + 2**21 > x.size * itemsize
 
 
 _INTERLEAVED = ("x", "where", "values", "indices")
@@ -139,7 +147,7 @@ top_k_op = define(
             "filler": as_words(worst_value(x.dtype, largest))[0]
         },
         scratch=functools.partial(_scratch, True),
-        loses_to_xla=_is_nearly_a_full_sort,
+        loses_to_xla=_loses_to_a_radix_sort,
     ),
     tangent=_tangent,
 )

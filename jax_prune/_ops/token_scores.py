@@ -17,6 +17,8 @@ from jax_prune._ops.elements import sum_dtype
 # A block of the kernel sums a band of columns, and needs so many bytes to repay its start and end.
 _BAND_BYTES = 512
 _LEAST_BLOCK_BYTES = 2**17
+# XLA sums so many rows as fast, or twice as many of a small array, unless each has its own mask.
+_FEW_ROWS = 1024
 # On a CPU, XLA sums fewer in the time that a call takes.
 _LEAST_CPU_WEIGHTS = 512
 
@@ -88,7 +90,11 @@ def _loses_to_xla(platform: str, operands: Arrays, call: Call) -> bool:
     varies_by_row = mask_shape[-3:-1] != (1, 1)
     # The kernel reads such a mask one element at a time.
     is_askew = varies_by_row and row_bytes % 16 != 0 and mask_shape != operands["weights"].shape
-    return is_askew or heads * queries * min(row_bytes, _BAND_BYTES) < _LEAST_BLOCK_BYTES
+    is_small = operands["weights"].size * weights.dtype.itemsize <= 2**25
+    rows = heads * queries
+    if rows <= _FEW_ROWS * (2 if is_small or is_askew else 1) and (is_askew or not varies_by_row):
+        return True
+    return rows * min(row_bytes, _BAND_BYTES) < _LEAST_BLOCK_BYTES
 
 
 # weights [heads, queries, keys] give scores [keys]. `mask` is boolean, or additive in the weights'

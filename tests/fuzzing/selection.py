@@ -77,6 +77,8 @@ CASES = {
     "top_k-tournament": top_k(7, 53, 4),
     "top_k-sorted_rows": top_k(30, 301, 150),
     "top_k-held_rows": top_k(3, 3001, 40),
+    "top_k-first_rank": top_k(3, 5003, 1),
+    "top_k-first_rank-columns": top_k(301, 1001, 1, axis=0, draws=6, is_large=True),
     "top_k-screen": top_k(2, 40_001, 50, draws=12),
     "top_k-screen-columns": top_k(3, 40_001, 50, axis=0, draws=12, is_large=True),
     "top_k-many_winners": top_k(2, 20_001, 9001, draws=12),

@@ -17,11 +17,15 @@ struct Tuning {
   static constexpr int64_t kFewestCuts = 1024, kMostCuts = 4096, kWindowsPerCut = 3;
   // Fewer tiles do not repay the start of a block and the merge.
   static constexpr int kMinStep = 8;
+  // Half as many do where the windows cannot fill the GPU.
+  static constexpr int kFewWindows = 132;
 
   // The single pairs that take as long as a tile, where their rows are cheap to read.
   static constexpr int kTileCost = 112;
   // So many pairs repay the start of a row.
   static constexpr int kCheapRow = 32;
+  // So many tiles in all end before the row kernel has walked its longest rows.
+  static constexpr int64_t kFewTiles = 4096;
 
   // A thread for each pair finds the weights' logits sooner than tiles, up to so many products.
   static constexpr int64_t kFewProducts = 1 << 23;
@@ -40,13 +44,24 @@ int64_t cut_bytes(int width, bool is_gradient) {
   return 2 * sizeof(uint32_t) + part_bytes(is_gradient ? std::min(2 * width, kMaxHeadSize) : width);
 }
 
+int64_t all_windows(int64_t examples, int64_t queries) {
+  return examples * ceil_div(queries, kTileSide);
+}
+
+// Parts are merged one after the other, so they should be no more than each has tiles.
+int64_t least_step(int64_t windows, int64_t longest) {
+  return std::max<int64_t>(std::sqrt(longest), Tuning::kMinStep) >>
+         (windows <= Tuning::kFewWindows);
+}
+
 // The cuts that are worth having in all, if the patterns have room for `tiles` each, and a window
 // of all examples that share it can have `longest`.
 int64_t useful_cuts(int64_t examples, int64_t queries, int64_t tiles, int64_t longest) {
   if (longest <= 2 * Tuning::kMinStep) return 0;
-  const int64_t cuts = examples * ceil_div(queries, kTileSide) / Tuning::kWindowsPerCut;
-  return std::min(std::clamp(cuts, Tuning::kFewestCuts, Tuning::kMostCuts),
-                  examples * tiles / Tuning::kMinStep);
+  const int64_t windows = all_windows(examples, queries);
+  return std::min(
+      std::clamp(windows / Tuning::kWindowsPerCut, Tuning::kFewestCuts, Tuning::kMostCuts),
+      examples * tiles / least_step(windows, 0));
 }
 
 // The same in every pass, so that the gradient finds the logits that the forward pass had.
@@ -64,8 +79,9 @@ int tile_cost(const Attention& a, const Pattern& pattern, int64_t columns) {
   const int64_t gathered_bytes = 2 * columns * a.interleaved * head_size(a) * a.query.itemsize;
   const bool is_cached = gathered_bytes <= device_attribute(cudaDevAttrL2CacheSize);
   const bool are_long = pattern.indices.size[0] >= Tuning::kCheapRow * pattern.indptr.size[0];
+  const bool are_many = a.examples * pattern.tile_indices.size[0] > Tuning::kFewTiles;
   const bool is_cheap =
-      a.query.itemsize == 2 ? head_size(a) <= 8 : head_size(a) <= 16 || (is_cached && are_long);
+      a.query.itemsize == 4 && ((head_size(a) <= 16 && are_many) || (is_cached && are_long));
   return is_cheap ? Tuning::kTileCost : 0;
 }
 
@@ -91,8 +107,8 @@ Pass plan_pass(const Attention& a, const Pattern& pattern, int64_t columns, cons
   const int64_t cuts = std::min(useful, room_for_cuts) / groups.count;
   pass.cuts = cuts > 1 ? cuts : 0;
   pass.by_cuts = Divisor(pass.cuts);
-  // Parts are merged one after the other, so they should be no more than each has tiles.
-  pass.min_step = ceil_div(std::max<int64_t>(std::sqrt(longest), Tuning::kMinStep), groups.members);
+  pass.min_step =
+      ceil_div(least_step(all_windows(a.examples, a.query.size[0]), longest), groups.members);
   return pass;
 }
 

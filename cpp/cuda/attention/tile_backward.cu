@@ -82,18 +82,18 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T, kWidth> + (kW
   using Walk = QueryWalk<T, kWidth>;
   const TileTask task(a.rows, pass, true);
   if (!task.exists()) return;
-  const WalkArrays arrays{{&a.query, &g.d_out}, {&a.key, &a.value}, {&g.d_query, &results.out}};
+  const WalkArrays arrays{
+      {&a.query, &g.d_out}, {&a.key, &a.value}, {&g.d_query, &results.out, &results.remainder}};
   Walk walk(a, a.rows, arrays, results.lse, task.group, task.rows,
             g.d_query ? task.tiles() : Span{});
 
   const auto& found = walk.shared();
-  const Matrix<T> remainder(results.remainder, task.group);
   float sums[2][2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint32_t row = min(task.rows.begin + row_of_half(half), task.rows.end - 1);
     sums[kLse][half] = in_global_memory(found.all_query_sums[kLse])[row];
-    sums[kMean][half] = find_mean<T, kWidth>(found.own[1], found.results[1], remainder, row);
+    sums[kMean][half] = find_mean<T, kWidth>(found.own[1], found.results[1], found.results[2], row);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

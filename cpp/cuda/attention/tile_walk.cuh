@@ -76,7 +76,7 @@ struct WalkShape {
 
 // The arrays that a kernel reads or writes by rows. Some may be null.
 struct WalkArrays {
-  const Tensor *own[2], *gathered[2], *results[2];
+  const Tensor *own[2], *gathered[2], *results[3];
 };
 
 template <class T, int kWidth, WalkShape kShape>
@@ -91,7 +91,7 @@ class TileWalk {
     // The log-sum-exp and the mean of gathered queries; see `grouped_place`.
     float query_sums[kShape.of_columns ? kShape.stages : 1][2][kTileSide];
     // Where the example's arrays are.
-    Matrix<T> own[2], gathered[2], results[2];
+    Matrix<T> own[2], gathered[2], results[3];
     float* all_query_sums[2];
     const bool* invalid_rows;
     Span rows;
@@ -236,6 +236,7 @@ class TileWalk {
       find(found.gathered[1], arrays.gathered[1]);
       find(found.results[1], arrays.results[1]);
     } else {
+      find(found.results[2], arrays.results[2]);
       found.rows = rows;
       found.all_query_sums[0] = lse.example<float>(example);
       if (kShape.own_tiles == 2) found.all_query_sums[1] = means_of<float>(a_, example);

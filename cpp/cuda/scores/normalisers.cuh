@@ -106,18 +106,29 @@ __global__ void __launch_bounds__(kTileThreads, Products::kResidentBlocks)
   plan.totals_of<S>(p, own.example, query)[plan.queries.split()] = total;
 }
 
-// A warp for each query.
+constexpr int kTotalsInFlight = 4;
+
+// A few lanes for each query.
 template <class S>
 __global__ void merge_normalisers(const __grid_constant__ QkScores p,
-                                  const __grid_constant__ Plan plan) {
-  const uint32_t warp = global_thread() / kWarpSize, count = plan.padded_queries;
-  const uint32_t example = warp / count, query = warp % count;
+                                  const __grid_constant__ Plan plan, int log_lanes) {
+  const uint32_t number = global_thread() >> log_lanes, count = plan.padded_queries;
+  const uint32_t example = number / count, query = number % count;
+  const uint32_t lanes = 1 << log_lanes, member = lane() & (lanes - 1),
+                 splits = plan.queries.splits.value();
+  const Total<S>* totals = plan.totals_of<S>(p, example, query);
   auto total = Total<S>::empty();
-  for (uint32_t split = lane(); split < plan.queries.splits.value(); split += kWarpSize) {
-    total.merge(plan.totals_of<S>(p, example, query)[split]);
+  for (uint32_t first = member; first < splits; first += kTotalsInFlight * lanes) {
+    Total<S> parts[kTotalsInFlight];
+#pragma unroll
+    for (int i = 0; i < kTotalsInFlight; ++i) {
+      parts[i] = first + i * lanes < splits ? totals[first + i * lanes] : Total<S>::empty();
+    }
+#pragma unroll
+    for (const Total<S> part : parts) total.merge(part);
   }
-  total.merge_lanes(kWarpSize);
-  if (lane() == 0) plan.set_normaliser(p, example, query, total);
+  total.merge_lanes(lanes);
+  if (member == 0) plan.set_normaliser(p, example, query, total);
 }
 
 }  // namespace jax_prune::cuda::two_passes

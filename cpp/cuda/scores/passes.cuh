@@ -11,9 +11,9 @@ namespace jax_prune::cuda::two_passes {
 
 constexpr int kCells = kTileRows / 2, kBlockCells = 8;  // of a thread, in a tile and in 16 columns
 
-// Where a pass has fewer blocks than this, several share a row of tiles. Constants, so that sums
-// are the same on every card.
-constexpr int kWantedBlocks = 396, kMinSplitTiles = 8;
+// Where a pass has fewer blocks than run at once on an H100, several share a row of tiles, if that
+// is long enough to repay a launch. Constants, so that sums are the same on every card.
+constexpr int kWantedBlocks = 396, kWantedWideBlocks = 264, kMinSplitTiles = 6;
 
 // The rows of one warp.
 constexpr int kMaxStoredQueries = 16;
@@ -38,10 +38,12 @@ __device__ S any_weight(S product, S scale, S reference) {
 struct Pass {
   Divisor own_blocks, splits;
 
-  Pass(int64_t examples, int64_t own_rows, int64_t other_rows)
+  Pass(int64_t blocks_for_each, int64_t own_rows, int64_t other_rows)
       : own_blocks(ceil_div(own_rows, kOwnRows)),
-        splits(std::min(kWantedBlocks / (examples * own_blocks.value()),
-                        other_rows / (kMinSplitTiles * kTileRows))) {}
+        splits(other_rows < kMinSplitTiles * kTileRows
+                   ? 1
+                   : std::min(blocks_for_each / own_blocks.value(),
+                              ceil_div(other_rows, kTileRows))) {}
 
   int64_t blocks(int64_t examples) const { return examples * own_blocks.value() * splits.value(); }
 
@@ -67,9 +69,10 @@ struct Plan {
   // A query's weight is exp2(logit - reference) * factor. The reference is infinite if it has none.
   int64_t factors, totals, size;
 
-  Plan(int64_t examples, int64_t query_count, int64_t key_count)
-      : queries(examples, query_count, key_count),
-        keys(examples, key_count, query_count),
+  // An example is split into no more than `blocks_for_each`.
+  Plan(int64_t blocks_for_each, int64_t query_count, int64_t key_count)
+      : queries(blocks_for_each, query_count, key_count),
+        keys(blocks_for_each, key_count, query_count),
         padded_queries(round_up(query_count, kOwnRows)),
         padded_keys(round_up(key_count, kTileRows)),
         stored_queries(query_count <= kMaxStoredQueries ? query_count : 0),

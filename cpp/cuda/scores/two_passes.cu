@@ -19,8 +19,10 @@ void run(const QkScores& p, const Plan& plan, cudaStream_t stream) {
   Grid grid{plan.queries.blocks(a.examples), kTileThreads, Products::kSharedBytes};
   launch(find_normalisers<Products>, grid, stream, p, plan, scale);
   if (plan.queries.splits.value() > 1) {
-    const int64_t blocks = a.examples * plan.padded_queries * kWarpSize / kTileThreads;
-    launch(merge_normalisers<S>, {blocks, kTileThreads}, stream, p, plan);
+    const int log_lanes =
+        ceil_log2(std::min<int>(ceil_div(plan.queries.splits.value(), kTotalsInFlight), kWarpSize));
+    const int64_t blocks = (a.examples * plan.padded_queries << log_lanes) / kTileThreads;
+    launch(merge_normalisers<S>, {blocks, kTileThreads}, stream, p, plan, log_lanes);
   }
   if (plan.stored_queries) {
     constexpr int kThreads = 256;
@@ -44,7 +46,8 @@ int64_t scratch_bytes(const Plan& plan, int64_t keys, int itemsize) {
 }  // namespace
 
 int64_t two_passes_scratch_bytes(int64_t examples, int64_t queries, int64_t keys, int itemsize) {
-  return scratch_bytes({examples, queries, keys}, keys, itemsize);
+  return scratch_bytes({kWantedBlocks / std::max<int64_t>(examples, 1), queries, keys}, keys,
+                       itemsize);
 }
 
 void score_in_two_passes(const QkScores& p, cudaStream_t stream) {
@@ -54,8 +57,9 @@ void score_in_two_passes(const QkScores& p, cudaStream_t stream) {
   const auto fits = [&](const Plan& plan) {
     return a.examples * scratch_bytes(plan, keys, a.query.itemsize) <= a.scratch.bytes;
   };
-  Plan plan(a.examples, queries, keys);
-  if (!fits(plan)) plan = {kWantedBlocks, queries, keys};
+  const bool is_wide = p.suits_tiles() && dim * a.query.itemsize > 256;
+  Plan plan((is_wide ? kWantedWideBlocks : kWantedBlocks) / a.examples, queries, keys);
+  if (!fits(plan)) plan = {1, queries, keys};
   require(fits(plan), "scratch is too small");
 
   visit_float(a.query.dtype, [&]<class T>(T) {

@@ -99,6 +99,7 @@ void select_held_rank(const Selection& selection, cudaStream_t stream);
 void select_held_rows(const Selection& selection, cudaStream_t stream);
 void select_by_tournament(const Selection& selection, cudaStream_t stream);
 
+void select_first_rank(const Selection& selection, cudaStream_t stream);
 void select_short_rows(const Selection& selection, cudaStream_t stream);
 void select_in_blocks(const Selection& selection, const SiftPlan& plan, cudaStream_t stream);
 

@@ -57,6 +57,13 @@ __global__ void __launch_bounds__(kThreads)
   if (row.where) list.indices[first + lane()] = own_is_empty;
 }
 
+template <class Bits>
+void launch_screen_rows(const Selection& selection, const SiftPlan& plan, cudaStream_t stream) {
+  const uint32_t blocks_per_row = ceil_div(row_slots(selection), kThreads * kItems<Bits>);
+  launch(screen_rows<Bits>, {selection.rows * blocks_per_row, kThreads}, stream, selection, plan,
+         blocks_per_row);
+}
+
 // A thread takes a stretch of whole segments, and its neighbours the same of the adjacent rows.
 struct ColumnGrid {
   uint32_t segment, stretch;
@@ -112,16 +119,14 @@ constexpr int kPickThreads = 512;
 
 // The first rank alone needs no list: it is the first entry of the best segment with its key.
 template <class Bits, class SegmentAt>
-__device__ void pick_first(const Row<Bits>& row, uint32_t segment, SegmentAt segment_at,
-                           const Results<Bits>& results) {
+__device__ void pick_first(const Row<Bits>& row, uint32_t segment, uint32_t listed,
+                           SegmentAt segment_at, const Results<Bits>& results) {
   using Key = KeyOf<Bits>;
   constexpr int kWarps = kPickThreads / kWarpSize, kPerVector = Row<Bits>::kPerVector;
   __shared__ Entry<Key> by_warp[kWarps];
   Entry<Key> best = Entry<Key>::end();
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < segment_count(row, segment); i += kPickThreads) {
-    best = lesser(best, segment_at(i));
-  }
+  for (uint32_t i = threadIdx.x; i < listed; i += kPickThreads) best = lesser(best, segment_at(i));
   best = least_in_warp(best);
   if (lane() == 0) by_warp[threadIdx.x / kWarpSize] = best;
   __syncthreads();
@@ -161,7 +166,7 @@ __global__ void __launch_bounds__(kPickThreads, 2)
   const auto segment_at = [&](uint32_t i) {
     return row.where && segments.indices[i] ? Entry<Key>::end() : Entry<Key>{i, segments.keys[i]};
   };
-  if (selection.k == 1) return pick_first(row, segment, segment_at, results);
+  if (selection.k == 1) return pick_first(row, segment, listed, segment_at, results);
   Entry<Key> bound = shortlist.bound_for(listed, segment_at);
   const uint32_t chosen_count = shortlist.collect(bound, [&](Entry<Key> before) {
 #pragma unroll 2
@@ -197,13 +202,9 @@ void select_by_screening(const Selection& selection, const SiftPlan& plan, cudaS
   visit_width(selection.x.itemsize, [&](auto bits) {
     using Bits = decltype(bits);
     visit_layout(selection, [&](auto reads) {
-      if (reads() == Reads::kStrided) {
-        launch_screen_columns<Bits>(selection, plan, stream);
-      } else {
-        const uint32_t blocks_per_row = ceil_div(row_slots(selection), kThreads * kItems<Bits>);
-        launch(screen_rows<Bits>, {selection.rows * blocks_per_row, kThreads}, stream, selection,
-               plan, blocks_per_row);
-      }
+      const auto screen =
+          reads() == Reads::kStrided ? launch_screen_columns<Bits> : launch_screen_rows<Bits>;
+      screen(selection, plan, stream);
       launch(pick_from_segments<Bits, reads()>, {selection.rows, kPickThreads}, stream, selection,
              plan);
     });

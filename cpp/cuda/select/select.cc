@@ -31,6 +31,12 @@ struct Tuning {
   static constexpr int kMaxTournamentRounds = 1 << 16, kRoundsToLoad = 8;
   static constexpr int kMaxWarpTournamentK = 8, kMaxBlockTournamentK = 2;
 
+  // The first rank alone is a reduction, unless a tournament is small. A block needs so many
+  // elements in its one row, or in up to 32 adjacent ones.
+  static constexpr int kMaxTournamentElements = 1 << 18, kMinReducedElements = 384;
+  // Few long rows would leave the GPU idle. Strided ones may be so long for each row that there is.
+  static constexpr int kFewReducedRows = 256, kReducedLength = 1 << 15, kReducedColumnLength = 16;
+
   // A block holds each row of a small input. Its comparisons grow with the square of k.
   static constexpr int kMinHeldLength = 65, kMaxHeldElements = 5 << 19, kMaxHeldSquares = 5 << 19;
 
@@ -43,13 +49,13 @@ struct Tuning {
   static constexpr int kMaxShortK = 64;
 
   static constexpr Screening kRows{24576, 256, 3, 2}, kColumns{12288, 2048, 8, 8};
-  // The first rank alone is picked faster.
-  static constexpr int kScreenedLengthIfFew = 4096, kScreenedLengthIfFirst = 8192;
+  static constexpr int kScreenedLengthIfFew = 4096;
   // One block reads a row's segments, so beyond this sifting is faster.
   static constexpr int kMaxSegments = 1 << 15;
 
   // Histograms of bytes take two launches. They serve long rows, up to so many elements in all.
   static constexpr int kHistogramLength = 1 << 17, kMaxHistogramElements = 1 << 25;
+  static constexpr int kHistogramLengthIfFew = 1 << 14, kFewHistogramRows = 64;
 
   // Sifting reads a row once, not twice, but takes a sample and two more launches.
   static constexpr int kSiftedLength = 1 << 19, kSiftedListLength = 1 << 18;
@@ -128,9 +134,7 @@ ListPlan list_of_segments(const Problem& problem) {
   const int64_t segments = problem.length / segment + 2;
   const Screening& limits = problem.is_strided ? Tuning::kColumns : Tuning::kRows;
   const bool are_few = problem.rows <= limits.few_rows;
-  const int least_length = are_few          ? Tuning::kScreenedLengthIfFew
-                           : problem.k == 1 ? Tuning::kScreenedLengthIfFirst
-                                            : limits.length;
+  const int least_length = are_few ? Tuning::kScreenedLengthIfFew : limits.length;
   const int for_each_winner = are_few ? limits.segments_if_few : limits.segments;
   const bool pays = problem.length > least_length && segments <= Tuning::kMaxSegments &&
                     problem.k > 0 && problem.k <= kMaxShortlistK &&
@@ -141,8 +145,10 @@ ListPlan list_of_segments(const Problem& problem) {
 
 // The scratch for a row's histograms, or 0 if they do not pay.
 int64_t histogram_bytes(const Problem& problem) {
+  const int least_length = problem.rows <= Tuning::kFewHistogramRows ? Tuning::kHistogramLengthIfFew
+                                                                     : Tuning::kHistogramLength;
   const bool pays = problem.itemsize == 1 && !problem.is_top_k && !problem.is_strided &&
-                    problem.length > Tuning::kHistogramLength &&
+                    problem.length > least_length &&
                     problem.rows * problem.length <= Tuning::kMaxHistogramElements;
   return pays ? scratch_for_histograms(problem.length) : 0;
 }
@@ -187,6 +193,18 @@ bool suits_tournament(const Selection& selection) {
   const int most = log_warps ? Tuning::kMaxBlockTournamentK : Tuning::kMaxWarpTournamentK;
   return wants_first_ranks(selection, most) && log_warps <= 5 &&
          rounds <= Tuning::kMaxTournamentRounds;
+}
+
+bool suits_reduction(const Selection& selection) {
+  const int64_t rows = selection.rows, length = selection.length, stride = selection.x.stride[0];
+  if (selection.k != 1 || selection.goal == Goal::kRankAndNext) return false;
+  if (rows * length <= Tuning::kMaxTournamentElements && is_small(selection) &&
+      suits_tournament(selection))
+    return false;
+  const bool fills_gpu =
+      stride > 1 ? rows > Tuning::kFewReducedRows && rows * Tuning::kReducedColumnLength >= length
+                 : rows > Tuning::kFewReducedRows || length <= Tuning::kReducedLength;
+  return fills_gpu && length * std::clamp<int64_t>(stride, 1, 32) >= Tuning::kMinReducedElements;
 }
 
 bool suits_holding(const Selection& selection) {
@@ -235,6 +253,7 @@ bool suits_short_rows(const Selection& selection) {
 
 // `selection.scratch` is the first row's share; the next row's begins `row_bytes` later.
 void select_by_length(const Selection& selection, int64_t row_bytes, cudaStream_t stream) {
+  if (suits_reduction(selection)) return select_first_rank(selection, stream);
   if (is_small(selection)) {
     if (suits_tournament(selection)) return select_by_tournament(selection, stream);
     if (suits_holding(selection)) return select_held_rows(selection, stream);
