@@ -159,6 +159,7 @@ def test_the_default_takes_the_faster_form():
     prune = lambda x: jp.prune_tokens(x, x[..., 0], 20)
     assert calls(prune, (400, 24, 64)) == ["prune_tokens"]
     assert calls(prune, (2400, 24, 64)) == ["take_rows", "top_k"]
+    assert calls(prune, (2, 5000, 64)) == ["top_k"]
     assert calls(jp.token_scores_from_qk, (2, 8, 64), (500, 8, 64)) == ["token_scores_from_qk"]
     assert not calls(jp.token_scores_from_qk, (1, 8, 64), (500, 8, 64))
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]

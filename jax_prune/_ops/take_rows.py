@@ -59,6 +59,13 @@ def place_rows(x: Array, indices: Array, length: int, call: Call, *, checks: boo
     return _place_rows_op.bind({"x": x, "indices": indices}, call)
 
 
+def _is_small_copy(platform: str, operands: Arrays, call: Call) -> bool:
+    """On a GPU, XLA's gather starts a microsecond sooner, and may fuse with what follows."""
+    x, indices = (call.examples(operands)[name] for name in ("x", "indices"))
+    elements = math.prod((*call.batch_shape(operands), *indices.shape, *x.shape[1:]))
+    return platform == "cuda" and elements * x.dtype.itemsize <= 2**22
+
+
 def _tangent(operands: Arrays, _results: Arrays, tangents: Arrays, call: Call) -> Arrays:
     distinct = dict(call.options)["distinct"]
     return {"rows": linear_rows(tangents["x"], operands["indices"], call, distinct=distinct)}
@@ -130,7 +137,12 @@ take_rows_op = define(
         "rows": ShapeDtypeStruct(indices.shape + x.shape[1:], x.dtype)
     },
     portable=lambda *, x, indices, linear=False, **_: {"rows": copy_rows(x, indices, linear)},
-    kernel=Kernel(("x", "indices", "rows"), attributes=marker_attributes, refuses=refuse_packed),
+    kernel=Kernel(
+        ("x", "indices", "rows"),
+        attributes=marker_attributes,
+        refuses=refuse_packed,
+        loses_to_xla=_is_small_copy,
+    ),
     tangent=_tangent,
     transpose=_transpose,
 )
