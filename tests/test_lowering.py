@@ -163,6 +163,7 @@ def test_the_default_takes_the_faster_form():
     assert calls(jp.token_scores_from_qk, (2, 8, 64), (500, 8, 64)) == ["token_scores_from_qk"]
     assert not calls(jp.token_scores_from_qk, (1, 8, 64), (500, 8, 64))
     assert calls(jp.token_scores, (8, 12, 197, 197)) == ["token_scores"]
+    assert not calls(jp.token_scores, (8, 2, 50, 50))
     assert not calls(jp.token_scores, (33, 1, 284, 284))
     assert not calls(jp.token_scores_from_qk, *[(900, 27, 5, 80)] * 2)
     pack = lambda x, mask: jp.pack(x, mask > 0, size=2**22)
